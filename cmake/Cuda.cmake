@@ -1,0 +1,13 @@
+# Enables CUDA when torch is a CUDA build and there is a toolkit. Sets SEQFUSE_WITH_CUDA.
+include(CheckLanguage)
+set(SEQFUSE_WITH_CUDA OFF)
+if(TORCH_CUDA_VERSION)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    set(SEQFUSE_WITH_CUDA ON)
+    enable_language(CUDA)
+    set(CMAKE_CUDA_STANDARD 20)
+    set(CMAKE_CUDA_FLAGS_RELEASE "-O2")
+    add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xcompiler=-Wall,-Wextra>")
+  endif()
+endif()

@@ -1,0 +1,47 @@
+#include "autograd/composite.h"
+
+#include <torch/csrc/autograd/autograd.h>
+
+#include <algorithm>
+
+namespace seqfuse::autograd {
+namespace {
+
+bool needs_gradient(const at::Tensor& tensor) { return tensor.defined() && tensor.requires_grad(); }
+
+}  // namespace
+
+bool has_tangent(at::TensorList tensors) {
+  return std::any_of(tensors.begin(), tensors.end(), [](const at::Tensor& tensor) {
+    return tensor.defined() && tensor._fw_grad(/*level=*/0).defined();
+  });
+}
+
+std::vector<at::Tensor> fresh_aliases(at::TensorList inputs) {
+  std::vector<at::Tensor> aliases;
+  aliases.reserve(inputs.size());
+  for (const at::Tensor& input : inputs) aliases.push_back(input.defined() ? input.alias() : input);
+  return aliases;
+}
+
+std::vector<at::Tensor> differentiable_gradients(at::TensorList outputs, at::TensorList inputs,
+                                                 at::TensorList grad_outputs) {
+  std::vector<at::Tensor> roots, root_gradients, leaves, gradients(inputs.size());
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (!needs_gradient(outputs[i]) || !grad_outputs[i].defined()) continue;
+    roots.push_back(outputs[i]);
+    root_gradients.push_back(grad_outputs[i]);
+  }
+  std::copy_if(inputs.begin(), inputs.end(), std::back_inserter(leaves), needs_gradient);
+  if (roots.empty() || leaves.empty()) return gradients;
+
+  const auto found = torch::autograd::grad(roots, leaves, root_gradients, /*retain_graph=*/true,
+                                           /*create_graph=*/true, /*allow_unused=*/true);
+  auto next = found.begin();
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (needs_gradient(inputs[i])) gradients[i] = *next++;
+  }
+  return gradients;
+}
+
+}  // namespace seqfuse::autograd

@@ -1,0 +1,5 @@
+"""Fast, exact operators for sequence models in PyTorch."""
+
+from seqfuse import _library  # noqa: F401  (registers the operators)
+
+__all__: list[str] = []

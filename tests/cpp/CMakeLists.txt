@@ -1,0 +1,6 @@
+find_package(GTest REQUIRED)
+file(GLOB tests CONFIGURE_DEPENDS *.cpp)
+add_executable(seqfuse_tests ${tests})
+target_compile_options(seqfuse_tests PRIVATE -O0)
+target_link_libraries(seqfuse_tests PRIVATE seqfuse::seqfuse GTest::gtest_main)
+add_test(NAME seqfuse_tests COMMAND seqfuse_tests)

@@ -1,0 +1,49 @@
+"""What the tests of every family share."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+
+
+def relative_error(got, want):
+    """‖got − want‖ / ‖want‖ in float64: ‖got‖ if `want` is zero, and NaN if either holds one."""
+    assert got.shape == want.shape
+    got, want = got.detach().double(), want.detach().to(got.device, torch.float64)
+    return ((got - want).norm() / (want.norm().item() or 1.0)).item()
+
+
+def public_vectors(*ops):
+    """Parameters for the published test vectors of `ops`, or one that skips."""
+    folder = os.environ.get("SEQFUSE_TEST_DATA")
+    if not folder:
+        return [pytest.param(None, marks=pytest.mark.skip(reason="SEQFUSE_TEST_DATA is not set"))]
+    entries = json.loads((Path(folder) / "public_vectors.json").read_text(encoding="utf-8"))
+    return [pytest.param(entry, id=entry["name"]) for entry in entries if entry["op"] in ops]
+
+
+def vector_tensor(values, dtype=torch.float64, device="cpu"):
+    """A public vector's nested list as a tensor. Its non-finite numbers are strings."""
+
+    def parse(value):
+        return [parse(item) for item in value] if isinstance(value, list) else float(value)
+
+    return torch.tensor(parse(values), dtype=dtype, device=device)
+
+
+def run_python(code, **environment):
+    """Runs `code` in a new interpreter, as a test of a device-side assert must."""
+    return subprocess.run(
+        [sys.executable, "-c", code],
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        timeout=300,
+        check=False,
+    )
