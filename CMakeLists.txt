@@ -33,7 +33,7 @@ target_link_libraries(seqfuse PUBLIC seqfuse::torch)
 # The flag, not OpenMP::OpenMP_CXX, so that the runtime is the copy that torch loads.
 target_compile_options(seqfuse PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fopenmp>)
 target_link_options(seqfuse PRIVATE -fopenmp)
-seqfuse_add_cpu_kernels(seqfuse)
+seqfuse_add_cpu_kernels(seqfuse ${PROJECT_SOURCE_DIR}/csrc/cpu)
 
 if(SEQFUSE_WITH_CUDA)
   file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cpp csrc/cuda/*.cu)

@@ -1,6 +1,8 @@
 find_package(GTest REQUIRED)
 file(GLOB tests CONFIGURE_DEPENDS *.cpp)
+list(FILTER tests EXCLUDE REGEX "_kernel\\.cpp$")
 add_executable(seqfuse_tests ${tests})
+seqfuse_add_cpu_kernels(seqfuse_tests ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_options(seqfuse_tests PRIVATE -O0)
 target_link_libraries(seqfuse_tests PRIVATE seqfuse::seqfuse GTest::gtest_main)
 add_test(NAME seqfuse_tests COMMAND seqfuse_tests)

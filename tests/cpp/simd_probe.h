@@ -1,0 +1,32 @@
+// The vector code of csrc/cpu/common on arrays, built for each instruction set like a kernel.
+#pragma once
+
+#include <cstdint>
+
+#include "core/dtype.h"
+#include "cpu/common/isa.h"
+
+namespace seqfuse::cpu::probe {
+
+enum class Function : uint8_t { kExp, kLog, kSigmoid, kTanh };
+
+// In place, on float or double values.
+template <Isa isa>
+void apply(Function function, Dtype dtype, void* values, int64_t count);
+
+// Between a dtype and its accumulator type.
+template <Isa isa>
+void load_all(Dtype dtype, const void* from, void* to, int64_t count);
+
+template <Isa isa>
+void store_all(Dtype dtype, const void* from, void* to, int64_t count);
+
+struct Summary {
+  float sum, min, max;
+  bool has_nan;
+};
+
+template <Isa isa>
+Summary summarize(const float* values, int64_t count);
+
+}  // namespace seqfuse::cpu::probe

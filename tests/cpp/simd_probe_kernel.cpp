@@ -1,0 +1,54 @@
+#include "cpu/common/simd.h"
+#include "cpu/common/vector_math.h"
+#include "simd_probe.h"
+
+namespace seqfuse::cpu::probe {
+namespace {
+
+template <class From, class To, class Map>
+void transform(const void* from, void* to, int64_t count, Map map) {
+  for (int64_t i = 0; i < count; i += kLanes<Widened<From>>) {
+    const auto v = load(static_cast<const From*>(from) + i, count - i);
+    store(static_cast<To*>(to) + i, map(v), count - i);
+  }
+}
+
+constexpr auto kIdentity = [](auto v) { return v; };
+
+}  // namespace
+
+template <>
+void apply<kIsa>(Function function, Dtype dtype, void* values, int64_t count) {
+  with_dtype(dtype, [&]<class T>() {
+    transform<Widened<T>, Widened<T>>(values, values, count, [&](auto v) {
+      if (function == Function::kExp) return VectorMath::exp(v);
+      if (function == Function::kLog) return VectorMath::log(v);
+      return function == Function::kSigmoid ? VectorMath::sigmoid(v) : VectorMath::tanh(v);
+    });
+  });
+}
+
+template <>
+void load_all<kIsa>(Dtype dtype, const void* from, void* to, int64_t count) {
+  with_dtype(dtype, [&]<class T>() { transform<T, Widened<T>>(from, to, count, kIdentity); });
+}
+
+template <>
+void store_all<kIsa>(Dtype dtype, const void* from, void* to, int64_t count) {
+  with_dtype(dtype, [&]<class T>() { transform<Widened<T>, T>(from, to, count, kIdentity); });
+}
+
+template <>
+Summary summarize<kIsa>(const float* values, int64_t count) {
+  Vec<float> sum{};
+  Vec<float> lowest = splat(load_one(values));
+  Vec<float> highest = lowest;
+  for (int64_t i = 0; i < count; i += kLanes<float>) {
+    sum += load(values + i, count - i);
+    lowest = min(lowest, load(values + i, count - i, values[0]));
+    highest = max(highest, load(values + i, count - i, values[0]));
+  }
+  return {sum_lanes(sum), min_lanes(lowest), max_lanes(highest), any_lane(is_nan(sum))};
+}
+
+}  // namespace seqfuse::cpu::probe
