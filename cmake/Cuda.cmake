@@ -1,13 +1,67 @@
-# Enables CUDA when torch is a CUDA build and there is a toolkit. Sets SEQFUSE_WITH_CUDA.
-include(CheckLanguage)
-set(SEQFUSE_WITH_CUDA OFF)
-if(TORCH_CUDA_VERSION)
-  check_language(CUDA)
-  if(CMAKE_CUDA_COMPILER)
-    set(SEQFUSE_WITH_CUDA ON)
-    enable_language(CUDA)
-    set(CMAKE_CUDA_STANDARD 20)
-    set(CMAKE_CUDA_FLAGS_RELEASE "-O2")
-    add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xcompiler=-Wall,-Wextra>")
+# Enables CUDA when torch is a CUDA build and there is a toolkit. Sets TOOLKIT_VERSION and
+# BUILT_ARCHITECTURES, or else WHY_NO_CUDA.
+include(${CMAKE_CURRENT_LIST_DIR}/CudaToolkit.cmake)
+
+set(SEQFUSE_CUDA "$ENV{SEQFUSE_CUDA}" CACHE STRING "ON, OFF, or empty to build CUDA if possible")
+set(TORCH_CUDA_ARCH_LIST "$ENV{TORCH_CUDA_ARCH_LIST}" CACHE STRING "Such as \"8.0 9.0+PTX\"")
+
+seqfuse_find_nvcc(nvcc)
+set(TOOLKIT_VERSION "")
+set(WHY_NO_CUDA "")
+if(NOT SEQFUSE_CUDA STREQUAL "" AND NOT SEQFUSE_CUDA)
+  set(WHY_NO_CUDA "SEQFUSE_CUDA was off. Unset it and rebuild seqfuse")
+elseif(NOT TORCH_CUDA_VERSION)
+  set(WHY_NO_CUDA "torch ${TORCH_VERSION} has no CUDA. Install one that has and rebuild seqfuse")
+elseif(NOT nvcc)
+  string(CONCAT WHY_NO_CUDA "no CUDA toolkit was found. Install CUDA ${TORCH_CUDA_VERSION}, "
+    "put nvcc on PATH or set CUDA_HOME, and rebuild seqfuse")
+endif()
+
+if(WHY_NO_CUDA AND SEQFUSE_CUDA)
+  message(FATAL_ERROR "SEQFUSE_CUDA is on, but ${WHY_NO_CUDA}.")
+elseif(WHY_NO_CUDA)
+  message(STATUS "seqfuse: building for the CPU alone: ${WHY_NO_CUDA}")
+else()
+  if(NOT "$ENV{CUDAHOSTCXX}" STREQUAL "")
+    set(CMAKE_CUDA_HOST_COMPILER "$ENV{CUDAHOSTCXX}")
+  elseif(NOT CMAKE_CUDA_HOST_COMPILER)
+    set(CMAKE_CUDA_HOST_COMPILER "${CMAKE_CXX_COMPILER}")
+  endif()
+  seqfuse_check_toolkit(TOOLKIT_VERSION "${nvcc}" "${CMAKE_CUDA_HOST_COMPILER}")
+  seqfuse_choose_architectures(CMAKE_CUDA_ARCHITECTURES "${nvcc}")
+  seqfuse_describe_architectures(BUILT_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
+  message(STATUS "seqfuse: CUDA ${TOOLKIT_VERSION} for ${BUILT_ARCHITECTURES}")
+
+  # CMake examines a compiler once for each build folder. Make it look again at a changed one.
+  set(toolchain "${nvcc} ${TOOLKIT_VERSION} ${CMAKE_CUDA_HOST_COMPILER}")
+  if(NOT toolchain STREQUAL "$CACHE{SEQFUSE_CUDA_TOOLCHAIN}")
+    file(REMOVE "${CMAKE_PLATFORM_INFO_DIR}/CMakeCUDACompiler.cmake")
+    set(SEQFUSE_CUDA_TOOLCHAIN "${toolchain}" CACHE INTERNAL "")
+  endif()
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${nvcc}")
+  set(CMAKE_CUDA_COMPILER "${nvcc}")
+  enable_language(CUDA)
+  if(CMAKE_VERSION VERSION_LESS 3.25.2)  # which learnt that nvcc has C++20
+    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+    set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
   endif()
 endif()
+
+function(seqfuse_add_cuda_backend library)
+  if(NOT TOOLKIT_VERSION)
+    return()
+  endif()
+  file(GLOB_RECURSE kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/csrc/cuda/*.cu)
+  file(GLOB_RECURSE hosts CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/csrc/cuda/*.cpp)
+  target_sources(${library} PRIVATE ${kernels} ${hosts})
+  list(TRANSFORM CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES PREPEND -isystem OUTPUT_VARIABLE headers)
+  set_property(SOURCE ${hosts} PROPERTY COMPILE_OPTIONS ${headers})
+  # Changes the command lines, so that another toolkit rebuilds these files.
+  set_property(SOURCE ${kernels} ${hosts} PROPERTY COMPILE_DEFINITIONS
+    SEQFUSE_TOOLKIT_STAMP=${TOOLKIT_VERSION})
+  # cuBLAS is not named: its symbols resolve to the copy that libtorch_cuda loads.
+  target_link_libraries(${library} PRIVATE
+    "${TORCH_LIBRARY_DIR}/libtorch_cuda.so" "${TORCH_LIBRARY_DIR}/libc10_cuda.so")
+  # The CUDA runtime is linked statically and kept to ourselves.
+  target_link_options(${library} PRIVATE "LINKER:--exclude-libs,ALL")
+endfunction()

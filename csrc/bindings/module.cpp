@@ -1,10 +1,21 @@
 // seqfuse._C: what Python needs beyond the operators, which it reaches through torch.ops.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <seqfuse/build_info.h>
 
 #include "runtime/plan_hooks.h"
 
 PYBIND11_MODULE(_C, module) {
+  using seqfuse::BuildInfo;
+  pybind11::class_<BuildInfo>(module, "BuildInfo")
+      .def_readonly("version", &BuildInfo::version)
+      .def_readonly("torch", &BuildInfo::torch)
+      .def_readonly("compiler", &BuildInfo::compiler)
+      .def_readonly("toolkit", &BuildInfo::toolkit)
+      .def_readonly("architectures", &BuildInfo::architectures)
+      .def_readonly("why_no_cuda", &BuildInfo::why_no_cuda);
+  module.def("build_info", &seqfuse::build_info);
+
   module.def("set_plan_overrides", [](const std::string& op, std::string strategy,
                                       decltype(seqfuse::PlanOverrides::values) values) {
     seqfuse::set_plan_overrides(op, {std::move(strategy), std::move(values)});

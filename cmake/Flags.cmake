@@ -1,0 +1,31 @@
+# How everything in this project is compiled.
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "The type of build" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${SEQFUSE_WERROR})
+# An inline function compiled for AVX-512 must never stand in for another library's copy.
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+include_directories(csrc csrc/include)
+
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(host_flags -Wall -Wextra -fno-semantic-interposition)
+if(SEQFUSE_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=undefined)
+  list(APPEND host_flags ${sanitizers} -g1 -fno-omit-frame-pointer)
+  add_link_options(${sanitizers})
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${host_flags}>")
+
+set(CMAKE_CUDA_STANDARD 20)
+# No build type defines NDEBUG: kernels check values that live on the GPU with assert.
+foreach(type RELEASE RELWITHDEBINFO MINSIZEREL)
+  set(CMAKE_CUDA_FLAGS_${type} -O2)
+endforeach()
+string(APPEND CMAKE_CUDA_FLAGS_RELWITHDEBINFO " -g -lineinfo")
+set(device_flags --expt-relaxed-constexpr -Xfatbin=-compress-all -Xcompiler=-Wall,-Wextra)
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:${device_flags}>")

@@ -1,0 +1,18 @@
+# Defines seqfuse::torch for the torch package in `folder`. Shared by the build and the installed
+# CMake package.
+function(seqfuse_import_torch folder)
+  # pip keeps headers and libraries inside the package; conda keeps them in its prefix.
+  get_filename_component(conda_prefix "${folder}/../../../.." ABSOLUTE)
+  set(search PATHS "${folder}" "${conda_prefix}" NO_DEFAULT_PATH NO_CACHE REQUIRED)
+  find_path(torch_include_dir ATen/ATen.h PATH_SUFFIXES include ${search})
+  find_path(torch_library_dir libtorch_cpu.so PATH_SUFFIXES lib ${search})
+  get_filename_component(TORCH_LIBRARY_DIR "${torch_library_dir}" ABSOLUTE)
+  get_filename_component(headers "${torch_include_dir}" ABSOLUTE)
+
+  add_library(seqfuse::torch INTERFACE IMPORTED)
+  target_include_directories(seqfuse::torch INTERFACE
+    "${headers}" "${headers}/torch/csrc/api/include")
+  target_link_libraries(seqfuse::torch INTERFACE
+    "${TORCH_LIBRARY_DIR}/libtorch_cpu.so" "${TORCH_LIBRARY_DIR}/libc10.so")
+  set(TORCH_LIBRARY_DIR "${TORCH_LIBRARY_DIR}" PARENT_SCOPE)
+endfunction()

@@ -1,0 +1,4 @@
+// Everything that seqfuse offers to C++: one header for each family of operators.
+#pragma once
+
+#include <seqfuse/build_info.h>
