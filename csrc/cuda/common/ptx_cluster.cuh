@@ -1,0 +1,56 @@
+// Clusters and the barriers that count bytes, from sm_90 on. Addresses are in shared memory's
+// space.
+#pragma once
+
+#include <cstdint>
+
+namespace seqfuse::cuda {
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+// The place in block `rank` of this cluster that `address` has in this block.
+__device__ inline uint32_t address_in_block(uint32_t address, int rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+__device__ inline void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// A phase of this barrier ends after one expect_bytes, once that many bytes have arrived.
+__device__ inline void init_barrier(uint32_t barrier) {
+  asm volatile(
+      "mbarrier.init.shared.b64 [%0], 1; fence.mbarrier_init.release.cluster;" ::"r"(barrier)
+      : "memory");
+}
+
+__device__ inline void expect_bytes(uint32_t barrier, uint32_t bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.relaxed.cluster.shared.b64 _, [%0], %1;" ::"r"(barrier),
+               "r"(bytes)
+               : "memory");
+}
+
+// Waits a while for the phase of that parity to end, and tells whether it has.
+__device__ inline bool phase_ended(uint32_t barrier, uint32_t parity) {
+  uint32_t ended;
+  asm volatile(
+      "{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
+      : "=r"(ended)
+      : "r"(barrier), "r"(parity)
+      : "memory");
+  return ended != 0;
+}
+
+// Stores into a block of the cluster, and counts the 16 bytes on a barrier of that block.
+__device__ inline void store_counted(uint32_t to, uint4 value, uint32_t barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2,%3,%4,%5}, "
+      "[%1];" ::"r"(to),
+      "r"(barrier), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
+      : "memory");
+}
+
+}  // namespace seqfuse::cuda

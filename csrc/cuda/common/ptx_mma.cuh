@@ -1,0 +1,54 @@
+// Tensor-core products of 16-bit operands, from sm_80 on.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/common/dtype.cuh"
+
+namespace seqfuse::cuda {
+
+// Two values rounded to T, `low` in the low half.
+template <class T>
+__device__ uint32_t pack_pair(float low, float high) {
+  if constexpr (std::is_same_v<T, __half>) {
+    const __half2 pair = __floats2half2_rn(low, high);
+    return reinterpret_cast<const uint32_t&>(pair);
+  } else {
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+    return reinterpret_cast<const uint32_t&>(pair);
+  }
+}
+
+template <class T>
+__device__ float2 unpack_pair(uint32_t pair) {
+  if constexpr (std::is_same_v<T, __half>) {
+    return __half22float2(reinterpret_cast<const __half2&>(pair));
+  } else {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+  }
+}
+
+// d (16 x 8) += a (16 x 16) * b (16 x 8), by a whole warp. With r = lane / 4 and q = lane % 4:
+//   a[i] is row r + 8 * (i % 2), columns 2q + 8 * (i / 2) and the next;
+//   b0 is column r, rows 2q and the next; b1 is 8 rows further;
+//   d[i] is row r + 8 * (i / 2), column 2q + i % 2.
+template <class T>
+__device__ void mma_16x8x16([[maybe_unused]] float (&d)[4], [[maybe_unused]] const uint32_t (&a)[4],
+                            [[maybe_unused]] uint32_t b0, [[maybe_unused]] uint32_t b1) {
+#if __CUDA_ARCH__ >= 800
+#define SEQFUSE_MMA(type)                                               \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type   \
+               ".f32"                                                   \
+               " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])         \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, __half>) {
+    SEQFUSE_MMA("f16");
+  } else {
+    SEQFUSE_MMA("bf16");
+  }
+#undef SEQFUSE_MMA
+#endif
+}
+
+}  // namespace seqfuse::cuda
