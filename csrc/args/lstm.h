@@ -23,6 +23,11 @@
 
 namespace seqfuse::args {
 
+inline constexpr const char* kLstm = "seqfuse.LSTM";
+
+// The hidden size of what is saved for the backward pass is padded to a multiple of this.
+inline constexpr int64_t kLstmTile = 16;
+
 // One direction's parameters, or their gradients. Those that the layer lacks are undefined.
 struct LstmWeights {
   at::Tensor input;        // [4 * hidden, features]
@@ -51,7 +56,7 @@ struct LstmLayer {
   bool has_bias() const { return weights[0].input_bias.defined(); }
   bool has_projection() const { return weights[0].projection.defined(); }
   bool runs_in_reverse(int64_t direction) const { return reverse || direction == 1; }
-  int64_t padded_hidden() const { return round_up(hidden, 16); }
+  int64_t padded_hidden() const { return round_up(hidden, kLstmTile); }
 };
 
 LstmLayer check_lstm_layer(const at::Tensor& input, const std::optional<at::Tensor>& h_0,
@@ -60,6 +65,18 @@ LstmLayer check_lstm_layer(const at::Tensor& input, const std::optional<at::Tens
                            const std::optional<at::Tensor>& batch_sizes,
                            const std::optional<at::Tensor>& resets, bool has_bias,
                            bool bidirectional, bool reverse, at::ScalarType dtype);
+
+// The same checks, short of reading any value, so sizes may be symbolic. Of the layer's sizes only
+// `directions` is set.
+LstmLayer check_lstm_shapes(const at::Tensor& input, const std::optional<at::Tensor>& h_0,
+                            const std::optional<at::Tensor>& c_0, at::TensorList weights,
+                            const std::optional<at::Tensor>& lengths,
+                            const std::optional<at::Tensor>& batch_sizes,
+                            const std::optional<at::Tensor>& resets, bool has_bias,
+                            bool bidirectional, bool reverse, at::ScalarType dtype);
+
+// The number of sequences. That of a packed input without a state is read from `batch_sizes`.
+c10::SymInt lstm_batch(const LstmLayer& layer);
 
 // All contiguous. The order of what `gates` and `cells` hold is the backend's own affair.
 struct LstmOutputs {

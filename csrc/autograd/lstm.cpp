@@ -1,0 +1,152 @@
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include "args/common.h"
+#include "autograd/composite.h"
+#include "autograd/lstm_composite.h"
+#include "ops/lstm_layer.h"
+
+namespace seqfuse::autograd {
+namespace {
+
+using OptionalTensor = std::optional<at::Tensor>;
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+OptionalTensor if_defined(const at::Tensor& tensor) {
+  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
+}
+
+// The arguments that have no gradient.
+struct Settings {
+  OptionalTensor lengths, batch_sizes, resets;
+  bool has_bias, bidirectional, reverse;
+  at::ScalarType dtype;
+};
+
+// The arguments that have one, as a list: input, h_0, c_0, weights. The state may be undefined.
+constexpr size_t kFirstWeight = 3;
+
+variable_list list_operands(const at::Tensor& input, const at::Tensor& h_0, const at::Tensor& c_0,
+                            at::TensorList weights) {
+  variable_list operands;
+  operands.reserve(kFirstWeight + weights.size());
+  operands.assign({input, h_0, c_0});
+  operands.insert(operands.end(), weights.begin(), weights.end());
+  return operands;
+}
+
+// Calls `function` with the layer's arguments in the schema's order.
+template <class Function>
+auto with_arguments(at::TensorList operands, const Settings& settings, const Function& function) {
+  return function(operands[0], if_defined(operands[1]), if_defined(operands[2]),
+                  operands.slice(kFirstWeight), settings.lengths, settings.batch_sizes,
+                  settings.resets, settings.has_bias, settings.bidirectional, settings.reverse,
+                  settings.dtype);
+}
+
+args::LstmLayerResult below_autograd(at::TensorList operands, const Settings& settings, bool save) {
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  return with_arguments(operands, settings, [&](const auto&... arguments) {
+    return ops::lstm_layer().call(arguments..., save);
+  });
+}
+
+std::array<at::Tensor, 3> composite(at::TensorList operands, const Settings& settings) {
+  return composite_lstm_layer(with_arguments(operands, settings, args::check_lstm_shapes));
+}
+
+// The output is not saved, so the caller may overwrite or free it.
+class LstmLayer : public torch::autograd::Function<LstmLayer> {
+ public:
+  static constexpr bool is_traceable = true;
+
+  // `result` receives the saved gates and cells, which are not outputs of the node.
+  static variable_list forward(AutogradContext* context, at::TensorList operands,
+                               const Settings& settings, args::LstmLayerResult* result) {
+    *result = below_autograd(operands, settings, /*save=*/true);
+    const auto& [output, h_n, c_n, gates, cells] = *result;
+    const at::Tensor none;
+    variable_list saved{gates, cells, settings.lengths.value_or(none),
+                        settings.batch_sizes.value_or(none), settings.resets.value_or(none)};
+    saved.insert(saved.end(), operands.begin(), operands.end());
+    context->save_for_backward(std::move(saved));
+    context->saved_data["has_bias"] = settings.has_bias;
+    context->saved_data["bidirectional"] = settings.bidirectional;
+    context->saved_data["reverse"] = settings.reverse;
+    context->set_materialize_grads(false);
+    return {output, h_n, c_n};
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& upstream) {
+    const variable_list saved = context->get_saved_variables();
+    const at::Tensor &gates = saved[0], &cells = saved[1];
+    const Settings settings{if_defined(saved[2]),
+                            if_defined(saved[3]),
+                            if_defined(saved[4]),
+                            context->saved_data["has_bias"].toBool(),
+                            context->saved_data["bidirectional"].toBool(),
+                            context->saved_data["reverse"].toBool(),
+                            gates.scalar_type()};
+    const at::TensorList operands = at::TensorList(saved).slice(5);
+
+    variable_list gradients;
+    if (at::GradMode::is_enabled() || has_tangent(upstream)) {
+      const at::AutoGradMode enable_grad(true);
+      const variable_list aliases = fresh_aliases(operands);
+      gradients = differentiable_gradients(composite(aliases, settings), aliases, upstream);
+    } else {
+      args::LstmNeeds needs{context->needs_input_grad(0),
+                            context->needs_input_grad(1) || context->needs_input_grad(2), false};
+      for (size_t i = kFirstWeight; i < operands.size(); ++i) {
+        needs[2] = needs[2] || context->needs_input_grad(i);
+      }
+      const at::AutoDispatchBelowADInplaceOrView guard;
+      const auto [input, h_0, c_0, weights] =
+          with_arguments(operands, settings, [&](const auto&... arguments) {
+            return ops::lstm_layer_backward().call(if_defined(upstream[0]), if_defined(upstream[1]),
+                                                   if_defined(upstream[2]), gates, cells,
+                                                   arguments..., needs);
+          });
+      gradients = list_operands(input, h_0, c_0, weights);
+    }
+    gradients.resize(operands.size() + 2);  // `settings` and `result` have none
+    return gradients;
+  }
+};
+
+template <bool kUnderTransform>
+args::LstmLayerResult differentiable_layer(const at::Tensor& input, const OptionalTensor& h_0,
+                                           const OptionalTensor& c_0, at::TensorList weights,
+                                           const OptionalTensor& lengths,
+                                           const OptionalTensor& batch_sizes,
+                                           const OptionalTensor& resets, bool has_bias,
+                                           bool bidirectional, bool reverse, at::ScalarType dtype,
+                                           bool save) {
+  const variable_list operands =
+      list_operands(input, h_0.value_or(at::Tensor()), c_0.value_or(at::Tensor()), weights);
+  const Settings settings{lengths, batch_sizes, resets, has_bias, bidirectional, reverse, dtype};
+  if (kUnderTransform || has_tangent(operands)) {
+    const auto [output, h_n, c_n] = composite(operands, settings);
+    return {output, h_n, c_n, output.new_empty({0}), c_n.new_empty({0})};
+  }
+  if (!at::GradMode::is_enabled() || !torch::autograd::any_variable_requires_grad(operands)) {
+    return below_autograd(operands, settings, save);
+  }
+  args::LstmLayerResult result;
+  const variable_list outputs = LstmLayer::apply(at::TensorList(operands), settings, &result);
+  return {outputs[0], outputs[1], outputs[2], std::get<3>(result), std::get<4>(result)};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(seqfuse, Autograd, m) {
+  m.impl("_lstm_layer", TORCH_FN(differentiable_layer<false>));
+  m.impl("_lstm_layer_backward", torch::autograd::autogradNotImplementedFallback());
+}
+
+TORCH_LIBRARY_IMPL(seqfuse, FuncTorchDynamicLayerFrontMode, m) {
+  m.impl("_lstm_layer", TORCH_FN(differentiable_layer<true>));
+}
+
+}  // namespace seqfuse::autograd

@@ -1,0 +1,184 @@
+// The public operator: it brings the input to one layout, then stacks layers.
+#include <ATen/autocast_mode.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/dropout.h>
+#include <seqfuse/lstm.h>
+
+#include "args/common.h"
+#include "ops/lstm_layer.h"
+
+namespace seqfuse {
+namespace {
+
+using args::is_given;
+using args::kLstm;
+using OptionalTensor = std::optional<at::Tensor>;
+
+struct Precision {
+  at::ScalarType output, c_n;
+};
+
+// Autocast only names the type to compute in. Nothing is cast: backends convert as they read.
+Precision check_precision(const at::Tensor& input, const OptionalTensor& h_0,
+                          const OptionalTensor& c_0, at::TensorList weights) {
+  args::check_floating(kLstm, "input", input);
+  const at::ScalarType type = input.scalar_type();
+  const at::DeviceType device = input.device().type();
+  if (type != at::kDouble && at::autocast::is_autocast_available(device) &&
+      at::autocast::is_autocast_enabled(device)) {
+    return {at::autocast::get_autocast_dtype(device), at::kFloat};
+  }
+  for (const at::Tensor& weight : weights) {
+    args::check_dtype(kLstm, "input", input, weight.scalar_type());
+  }
+  Precision precision{type, type};
+  for (const auto& [name, state] : {std::pair{"h_0", &h_0}, std::pair{"c_0", &c_0}}) {
+    if (!is_given(*state) || (*state)->scalar_type() == type) continue;
+    precision.c_n = args::accumulator_type(type);
+    args::check_dtype(kLstm, name, **state, precision.c_n);
+  }
+  return precision;
+}
+
+// How the caller's tensors differ from a layer's: time first, with a batch, in packing order.
+class Layout {
+ public:
+  Layout(const at::Tensor& input, bool is_packed, bool batch_first, OptionalTensor sorted_indices,
+         OptionalTensor unsorted_indices)
+      : is_unbatched_(!is_packed && input.dim() == 2),
+        is_transposed_(!is_packed && input.dim() == 3 && batch_first),
+        sorted_indices_(std::move(sorted_indices)),
+        unsorted_indices_(std::move(unsorted_indices)) {
+    TORCH_CHECK_VALUE(is_packed || input.dim() == 2 || input.dim() == 3, kLstm,
+                      ": input has shape ", input.sym_sizes(), ", but needs 2 or 3 dimensions");
+    TORCH_CHECK(is_given(sorted_indices_) == is_given(unsorted_indices_) &&
+                    (is_packed || !is_given(sorted_indices_)),
+                kLstm, ": sorted_indices and unsorted_indices need each other and batch_sizes");
+  }
+
+  at::Tensor frames_in(const at::Tensor& frames) const {
+    if (is_unbatched_) return frames.unsqueeze(1);
+    return is_transposed_ ? frames.transpose(0, 1) : frames;
+  }
+
+  at::Tensor frames_out(const at::Tensor& frames) const {
+    return is_unbatched_ ? frames.squeeze(1) : frames_in(frames);
+  }
+
+  // One part for each layer.
+  std::vector<at::Tensor> state_in(const char* name, const OptionalTensor& given, int64_t layers,
+                                   int64_t directions) const {
+    if (!is_given(given)) return std::vector<at::Tensor>(layers);
+    const int64_t rank = is_unbatched_ ? 2 : 3;
+    TORCH_CHECK(given->dim() == rank && given->sym_size(0) == layers * directions, kLstm, ": ",
+                name, " has shape ", given->sym_sizes(), ", but needs ", rank,
+                " dimensions, the first of num_layers * directions = ", layers * directions);
+    const at::Tensor state =
+        is_unbatched_ ? given->unsqueeze(1) : reorder(*given, "sorted_indices", sorted_indices_);
+    return layers == 1 ? std::vector{state} : state.split(directions);
+  }
+
+  at::Tensor state_out(at::TensorList parts, at::ScalarType type) const {
+    at::Tensor state = parts.size() == 1 ? parts[0] : at::cat(parts);
+    if (state.scalar_type() != type) state = state.to(type);
+    return is_unbatched_ ? state.squeeze(1) : reorder(state, "unsorted_indices", unsorted_indices_);
+  }
+
+ private:
+  static at::Tensor reorder(const at::Tensor& state, const char* name,
+                            const OptionalTensor& order) {
+    if (!is_given(order)) return state;
+    args::check_shape(kLstm, name, *order, {state.sym_size(1)});
+    return state.index_select(1, *order);
+  }
+
+  bool is_unbatched_, is_transposed_;
+  OptionalTensor sorted_indices_, unsorted_indices_;
+};
+
+std::tuple<at::Tensor, at::Tensor, at::Tensor> stack_layers(
+    const at::Tensor& input, const OptionalTensor& h_0, const OptionalTensor& c_0,
+    at::TensorList weights, bool has_bias, int64_t layers, double dropout, bool training,
+    bool bidirectional, bool batch_first, bool reverse, const OptionalTensor& lengths,
+    const OptionalTensor& resets, const OptionalTensor& batch_sizes,
+    const OptionalTensor& sorted_indices, const OptionalTensor& unsorted_indices) {
+  TORCH_CHECK(layers > 0 && !weights.empty() && std::ssize(weights) % layers == 0, kLstm,
+              ": there are ", weights.size(), " weights and ", layers,
+              " layers, but each layer needs the same number");
+  TORCH_CHECK_VALUE(dropout >= 0 && dropout <= 1, kLstm, ": dropout is ", dropout,
+                    ", but needs to be in [0, 1]");
+  const Precision precision = check_precision(input, h_0, c_0, weights);
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const Layout layout(input, is_given(batch_sizes), batch_first, sorted_indices, unsorted_indices);
+
+  OptionalTensor cuts;
+  if (is_given(resets)) {
+    args::check_shape(kLstm, "resets", *resets, input.sym_sizes().slice(0, input.dim() - 1));
+    cuts = layout.frames_in(*resets);
+  }
+  const int64_t directions = bidirectional ? 2 : 1, each = std::ssize(weights) / layers;
+  std::vector<at::Tensor> h = layout.state_in("h_0", h_0, layers, directions);
+  std::vector<at::Tensor> c = layout.state_in("c_0", c_0, layers, directions);
+  const auto if_defined = [](const at::Tensor& part) {
+    return part.defined() ? OptionalTensor(part) : std::nullopt;
+  };
+  at::Tensor frames = layout.frames_in(input);
+  for (int64_t layer = 0; layer < layers; ++layer) {
+    if (layer > 0 && training && dropout > 0) frames = at::dropout(frames, dropout, true);
+    // Autograd turns `save` on if there will be a backward pass.
+    std::tie(frames, h[layer], c[layer], std::ignore, std::ignore) = ops::lstm_layer().call(
+        frames, if_defined(h[layer]), if_defined(c[layer]), weights.slice(layer * each, each),
+        lengths, batch_sizes, cuts, has_bias, bidirectional, reverse, precision.output,
+        /*save=*/false);
+  }
+  return {layout.frames_out(frames), layout.state_out(h, precision.output),
+          layout.state_out(c, precision.c_n)};
+}
+
+}  // namespace
+
+LSTMResult lstm(const at::Tensor& input, at::TensorList weights, const std::optional<LSTMState>& hx,
+                const LSTMFuncOptions& options) {
+  static const auto op = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow("seqfuse::lstm", "")
+                             .typed<decltype(stack_layers)>();
+  OptionalTensor h_0, c_0;
+  if (hx) std::tie(h_0, c_0) = *hx;
+  auto [output, h_n, c_n] =
+      op.call(input, h_0, c_0, weights, options.bias(), options.num_layers(), options.dropout(),
+              options.training(), options.bidirectional(), options.batch_first(), options.reverse(),
+              options.lengths(), options.resets(), options.batch_sizes(), options.sorted_indices(),
+              options.unsorted_indices());
+  return {std::move(output), std::move(h_n), std::move(c_n)};
+}
+
+TORCH_LIBRARY_FRAGMENT(seqfuse, m) {
+  m.def(
+      "lstm(Tensor input, Tensor? h_0, Tensor? c_0, Tensor[] weights, bool has_bias, "
+      "int num_layers, float dropout, bool training, bool bidirectional, bool batch_first, "
+      "bool reverse=False, Tensor? lengths=None, Tensor? resets=None, Tensor? batch_sizes=None, "
+      "Tensor? sorted_indices=None, Tensor? unsorted_indices=None) -> (Tensor, Tensor, Tensor)",
+      {at::Tag::nondeterministic_seeded});
+  const std::string layer =
+      "Tensor input, Tensor? h_0, Tensor? c_0, Tensor[] weights, Tensor? lengths, "
+      "Tensor? batch_sizes, Tensor? resets, bool has_bias, bool bidirectional, bool reverse, "
+      "ScalarType dtype";
+  m.def(("_lstm_layer(" + layer + ", bool save) -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
+            .c_str());
+  m.def(("_lstm_layer_backward(Tensor? grad_output, Tensor? grad_h_n, Tensor? grad_c_n, "
+         "Tensor gates, Tensor cells, " +
+         layer + ", bool[3] needs) -> (Tensor, Tensor, Tensor, Tensor[])")
+            .c_str());
+
+  // The stack is also entered ahead of autocast and of torch.func, which hide themselves from
+  // whatever they pass an operator on to.
+  for (const auto key :
+       {c10::DispatchKey::CompositeImplicitAutograd, c10::DispatchKey::AutocastCPU,
+        c10::DispatchKey::AutocastCUDA, c10::DispatchKey::FuncTorchDynamicLayerFrontMode}) {
+    m.impl("lstm", torch::dispatch(key, TORCH_FN(stack_layers)));
+  }
+}
+
+TORCH_LIBRARY_IMPL(seqfuse, Meta, m) { args::LstmMetaKernels::register_in(m); }
+
+}  // namespace seqfuse

@@ -1,0 +1,24 @@
+// The dispatcher's entries for one LSTM layer. args/lstm.h describes them.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include "args/lstm_backend.h"
+
+namespace seqfuse::ops {
+
+inline const auto& lstm_layer() {
+  static const auto op = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow("seqfuse::_lstm_layer", "")
+                             .typed<decltype(args::LstmMetaKernels::forward)>();
+  return op;
+}
+
+inline const auto& lstm_layer_backward() {
+  static const auto op = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow("seqfuse::_lstm_layer_backward", "")
+                             .typed<decltype(args::LstmMetaKernels::backward)>();
+  return op;
+}
+
+}  // namespace seqfuse::ops

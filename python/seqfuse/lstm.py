@@ -1,0 +1,144 @@
+"""A drop-in `nn.LSTM` that also takes `lengths` and `resets`."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, overload
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from seqfuse import _library  # noqa: F401  (registers the operators)
+
+State = tuple[Tensor, Tensor]
+
+_lstm = torch.ops.seqfuse.lstm.default
+
+
+@functools.cache
+def allow_compiling() -> None:
+    """Lets `torch.compile` trace instances of `nn.LSTM`, which it refuses whatever they override.
+
+    Assigning to the setting would reach this thread only, so its default is changed.
+    """
+    from torch._dynamo import config  # slow to import, so not before an LSTM exists
+
+    config._config["allow_rnn"].default = True  # type: ignore[attr-defined]
+
+
+class LSTM(nn.LSTM):
+    """`torch.nn.LSTM` on seqfuse's kernels, with the same arguments, parameters and results.
+
+    `reverse=True` makes a one-direction LSTM that reads from the last frame to the first. Its
+    outputs are in input order.
+    """
+
+    reverse: bool = False
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        reverse: bool = False,
+    ) -> None:
+        if reverse and bidirectional:
+            raise ValueError(
+                "seqfuse.LSTM: reverse=True needs one direction, but bidirectional=True"
+            )
+        super().__init__(
+            input_size,
+            hidden_size,
+            num_layers,
+            bias,
+            batch_first,
+            dropout,
+            bidirectional,
+            proj_size,
+            device,
+            dtype,
+        )
+        self.reverse = reverse
+        allow_compiling()
+
+    @overload  # type: ignore[override]
+    def forward(
+        self,
+        input: Tensor,
+        hx: State | None = None,
+        *,
+        lengths: Tensor | Sequence[int] | None = None,
+        resets: Tensor | None = None,
+    ) -> tuple[Tensor, State]: ...
+
+    @overload
+    def forward(
+        self, input: PackedSequence, hx: State | None = None
+    ) -> tuple[PackedSequence, State]: ...
+
+    def forward(
+        self,
+        input: Tensor | PackedSequence,
+        hx: State | None = None,
+        *,
+        lengths: Tensor | Sequence[int] | None = None,
+        resets: Tensor | None = None,
+    ) -> tuple[Tensor | PackedSequence, State]:
+        """Returns `output, (h_n, c_n)`.
+
+        Args:
+            input: as for `nn.LSTM`: batched, unbatched or packed.
+            hx: `(h_0, c_0)`, zeros by default. It may be float32 beside half input.
+            lengths: each sequence's number of frames, in `[0, T]` and in any order. A sequence
+                gives what it would give alone, and zeros past its length.
+            resets: bool, of shape `input.shape[:-1]`. No state passes between frames `t - 1` and
+                `t` where `resets[t]` is true.
+        """
+        h_0, c_0 = (None, None) if hx is None else hx
+        data, *packing = input if isinstance(input, PackedSequence) else (input,)
+        if lengths is not None and not isinstance(lengths, Tensor):
+            lengths = torch.tensor(
+                lengths, dtype=None if len(lengths) else torch.int64, device="cpu"
+            )
+        lstm = _lstm
+        if torch.compiler.is_compiling():
+            if packing:  # the sizes of its results depend on the values of batch_sizes
+                lstm = torch.compiler.disable(lstm)
+            # A traced operator's tensors must all be on one device.
+            lengths = None if lengths is None else lengths.to(data.device, non_blocking=True)
+            resets = None if resets is None else resets.to(data.device, non_blocking=True)
+        output, h_n, c_n = lstm(
+            data,
+            h_0,
+            c_0,
+            [getattr(self, name) for name in self._flat_weights_names],
+            self.bias,
+            self.num_layers,
+            self.dropout,
+            self.training,
+            self.bidirectional,
+            self.batch_first,
+            self.reverse,
+            lengths,
+            resets,
+            *packing,
+        )
+        return PackedSequence(output, *packing) if packing else output, (h_n, c_n)
+
+    def flatten_parameters(self) -> None:
+        """Does nothing: the kernels read each weight where it lies."""
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (", reverse=True" if self.reverse else "")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        allow_compiling()
