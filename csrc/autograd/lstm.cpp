@@ -27,11 +27,11 @@ struct Settings {
 // The arguments that have one, as a list: input, h_0, c_0, weights. The state may be undefined.
 constexpr size_t kFirstWeight = 3;
 
-variable_list list_operands(const at::Tensor& input, const at::Tensor& h_0, const at::Tensor& c_0,
-                            at::TensorList weights) {
+variable_list list_operands(const at::Tensor& input, const OptionalTensor& h_0,
+                            const OptionalTensor& c_0, at::TensorList weights) {
   variable_list operands;
   operands.reserve(kFirstWeight + weights.size());
-  operands.assign({input, h_0, c_0});
+  operands.assign({input, h_0.value_or(at::Tensor()), c_0.value_or(at::Tensor())});
   operands.insert(operands.end(), weights.begin(), weights.end());
   return operands;
 }
@@ -56,14 +56,27 @@ std::array<at::Tensor, 3> composite(at::TensorList operands, const Settings& set
   return composite_lstm_layer(with_arguments(operands, settings, args::check_lstm_shapes));
 }
 
+args::LstmNeeds find_needs(const AutogradContext& context, at::TensorList operands) {
+  args::LstmNeeds needs{};
+  size_t edge = 0;  // only the defined operands have one
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (!operands[i].defined() || !context.needs_input_grad(edge++)) continue;
+    needs[i == 0 ? 0 : (i < kFirstWeight ? 1 : 2)] = true;
+  }
+  return needs;
+}
+
 // The output is not saved, so the caller may overwrite or free it.
 class LstmLayer : public torch::autograd::Function<LstmLayer> {
  public:
   static constexpr bool is_traceable = true;
 
   // `result` receives the saved gates and cells, which are not outputs of the node.
-  static variable_list forward(AutogradContext* context, at::TensorList operands,
-                               const Settings& settings, args::LstmLayerResult* result) {
+  static variable_list forward(AutogradContext* context, const at::Tensor& input,
+                               const OptionalTensor& h_0, const OptionalTensor& c_0,
+                               at::TensorList weights, const Settings& settings,
+                               args::LstmLayerResult* result) {
+    const variable_list operands = list_operands(input, h_0, c_0, weights);
     *result = below_autograd(operands, settings, /*save=*/true);
     const auto& [output, h_n, c_n, gates, cells] = *result;
     const at::Tensor none;
@@ -96,11 +109,7 @@ class LstmLayer : public torch::autograd::Function<LstmLayer> {
       const variable_list aliases = fresh_aliases(operands);
       gradients = differentiable_gradients(composite(aliases, settings), aliases, upstream);
     } else {
-      args::LstmNeeds needs{context->needs_input_grad(0),
-                            context->needs_input_grad(1) || context->needs_input_grad(2), false};
-      for (size_t i = kFirstWeight; i < operands.size(); ++i) {
-        needs[2] = needs[2] || context->needs_input_grad(i);
-      }
+      const args::LstmNeeds needs = find_needs(*context, operands);
       const at::AutoDispatchBelowADInplaceOrView guard;
       const auto [input, h_0, c_0, weights] =
           with_arguments(operands, settings, [&](const auto&... arguments) {
@@ -123,8 +132,7 @@ args::LstmLayerResult differentiable_layer(const at::Tensor& input, const Option
                                            const OptionalTensor& resets, bool has_bias,
                                            bool bidirectional, bool reverse, at::ScalarType dtype,
                                            bool save) {
-  const variable_list operands =
-      list_operands(input, h_0.value_or(at::Tensor()), c_0.value_or(at::Tensor()), weights);
+  const variable_list operands = list_operands(input, h_0, c_0, weights);
   const Settings settings{lengths, batch_sizes, resets, has_bias, bidirectional, reverse, dtype};
   if (kUnderTransform || has_tangent(operands)) {
     const auto [output, h_n, c_n] = composite(operands, settings);
@@ -134,7 +142,7 @@ args::LstmLayerResult differentiable_layer(const at::Tensor& input, const Option
     return below_autograd(operands, settings, save);
   }
   args::LstmLayerResult result;
-  const variable_list outputs = LstmLayer::apply(at::TensorList(operands), settings, &result);
+  const variable_list outputs = LstmLayer::apply(input, h_0, c_0, weights, settings, &result);
   return {outputs[0], outputs[1], outputs[2], std::get<3>(result), std::get<4>(result)};
 }
 

@@ -1,5 +1,8 @@
 """Fast, exact operators for sequence models in PyTorch."""
 
 from seqfuse import _library  # noqa: F401  (registers the operators)
+from seqfuse.lstm import LSTM
 
-__all__: list[str] = []
+__all__ = [
+    "LSTM",
+]
