@@ -25,7 +25,7 @@ using Accumulator = std::conditional_t<std::is_same_v<T, double>, double, float>
 
 // Calls `body.operator()<T>()` with the element type of `dtype`, given a backend's 16-bit types.
 template <class Float16, class BFloat16, class Body>
-decltype(auto) visit_dtype(Dtype dtype, Body&& body) {
+constexpr decltype(auto) visit_dtype(Dtype dtype, Body&& body) {
   if (dtype == Dtype::kFloat16) return body.template operator()<Float16>();
   if (dtype == Dtype::kBFloat16) return body.template operator()<BFloat16>();
   if (dtype == Dtype::kFloat32) return body.template operator()<float>();
