@@ -13,6 +13,7 @@ include(cmake/Cuda.cmake)
 include(cmake/Flags.cmake)
 include(cmake/CpuKernels.cmake)
 
+# Operators register in this order, and runtime/missing_cuda.cpp must follow them.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS
   csrc/args/*.cpp csrc/autograd/*.cpp csrc/cpu/*.cpp csrc/nn/*.cpp csrc/ops/*.cpp
   csrc/runtime/*.cpp)

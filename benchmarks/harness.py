@@ -8,7 +8,6 @@ import argparse
 import json
 import math
 import platform
-import random
 import statistics
 import time
 from collections import defaultdict
@@ -16,6 +15,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from pathlib import Path
+from random import Random
 
 import torch
 
@@ -81,7 +81,7 @@ class Timer:
             self._synchronize()
         times: dict[str, float] = defaultdict(float)
         for event in profile.events() or []:
-            if event.device_type == torch.autograd.DeviceType.CUDA:
+            if event.device_type.name == "CUDA":
                 times[event.name] += event.time_range.elapsed_us() / calls
         return dict(times)
 
@@ -121,7 +121,7 @@ class Timer:
             graph.replay()
             end.record()
             end.synchronize()
-            return start.elapsed_time(end) * 1e3 / copies
+            return float(start.elapsed_time(end)) * 1e3 / copies
 
         return self._median(sample)
 
@@ -168,10 +168,10 @@ class Options(argparse.Namespace):
         return Timer(self.device, self.repeats, self.seconds)
 
     def shapes(
-        self, named: Mapping[str, Shape], draw: Callable[[random.Random], Shape]
+        self, named: Mapping[str, Shape], draw: Callable[[Random], Shape]
     ) -> dict[str, Shape]:
         """The user's own shapes and the random ones if there are any, or else the named ones."""
-        generator = random.Random(self.seed)
+        generator = Random(self.seed)
         own = self.shape + [draw(generator) for _ in range(self.random)]
         chosen = {
             name: named[name] for name in self.only or ([] if own else named) if name in named

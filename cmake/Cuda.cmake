@@ -39,6 +39,8 @@ else()
     set(SEQFUSE_CUDA_TOOLCHAIN "${toolchain}" CACHE INTERNAL "")
   endif()
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${nvcc}")
+  get_filename_component(toolkit "${nvcc}/../.." ABSOLUTE)
+  file(GLOB _ CONFIGURE_DEPENDS "${toolkit}/lib64/libcudart.so.*")  # for one with older dates
   set(CMAKE_CUDA_COMPILER "${nvcc}")
   enable_language(CUDA)
   if(CMAKE_VERSION VERSION_LESS 3.25.2)  # which learnt that nvcc has C++20
@@ -48,7 +50,10 @@ else()
 endif()
 
 function(seqfuse_add_cuda_backend library)
+  # Planners need no toolkit, so every build has them and can test them.
+  file(GLOB_RECURSE planners CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/csrc/cuda/*plan*.cpp)
   if(NOT TOOLKIT_VERSION)
+    target_sources(${library} PRIVATE ${planners})
     return()
   endif()
   file(GLOB_RECURSE kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/csrc/cuda/*.cu)
@@ -60,8 +65,7 @@ function(seqfuse_add_cuda_backend library)
   set_property(SOURCE ${kernels} ${hosts} PROPERTY COMPILE_DEFINITIONS
     SEQFUSE_TOOLKIT_STAMP=${TOOLKIT_VERSION})
   # cuBLAS is not named: its symbols resolve to the copy that libtorch_cuda loads.
-  target_link_libraries(${library} PRIVATE
-    "${TORCH_LIBRARY_DIR}/libtorch_cuda.so" "${TORCH_LIBRARY_DIR}/libc10_cuda.so")
+  target_link_libraries(${library} PRIVATE ${TORCH_CUDA_LIBRARIES})
   # The CUDA runtime is linked statically and kept to ourselves.
   target_link_options(${library} PRIVATE "LINKER:--exclude-libs,ALL")
 endfunction()

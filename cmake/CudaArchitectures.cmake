@@ -15,7 +15,7 @@ function(seqfuse_default_architectures result known)
 endfunction()
 
 # From PyTorch's notation, such as "8.0 9.0a+PTX". Lists written for torch often hold architectures
-# that are too old for seqfuse or for this nvcc; those are left out.
+# that are too old for seqfuse or for this nvcc; those are left out. One that is too new gets PTX.
 function(seqfuse_requested_architectures result known request)
   set(Turing 7.5+PTX)
   set(Ampere 8.0 8.6+PTX)
@@ -28,13 +28,17 @@ function(seqfuse_requested_architectures result known request)
   endforeach()
 
   set(chosen "")
+  list(SORT known COMPARE NATURAL)
+  list(GET known -1 newest)
   foreach(entry ${entries})
     if(NOT entry MATCHES "^([0-9]+)\\.([0-9])([af]?)(\\+PTX)?$")
       message(FATAL_ERROR "seqfuse cannot read \"${entry}\" in TORCH_CUDA_ARCH_LIST. "
         "Write it like \"8.0 9.0+PTX\".")
     endif()
     set(number ${CMAKE_MATCH_1}${CMAKE_MATCH_2})
-    if(number LESS 75 OR NOT number IN_LIST known)
+    if(number GREATER newest)
+      list(APPEND chosen ${newest}-virtual)
+    elseif(number LESS 75 OR NOT number IN_LIST known)
       message(STATUS "seqfuse: leaving out ${entry}, which this nvcc or seqfuse does not support")
     elseif(CMAKE_MATCH_4)
       list(APPEND chosen ${number}${CMAKE_MATCH_3})
@@ -45,7 +49,8 @@ function(seqfuse_requested_architectures result known request)
   if(NOT chosen)
     list(JOIN known ", " known)
     message(FATAL_ERROR "TORCH_CUDA_ARCH_LIST=\"${request}\" holds nothing that can be built: "
-      "seqfuse needs 7.5 or newer, and this nvcc knows ${known}. Unset it to get the default list.")
+      "seqfuse needs 7.5 or newer, and this nvcc knows ${known}. Change it, or set "
+      "SEQFUSE_CUDA=OFF to build for the CPU alone.")
   endif()
   list(REMOVE_DUPLICATES chosen)
   set(${result} ${chosen} PARENT_SCOPE)

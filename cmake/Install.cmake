@@ -3,9 +3,10 @@
 include(CMakePackageConfigHelpers)
 set(package_dir lib/cmake/seqfuse)
 
-# The torch beside the installed Python package comes first, then the one that was built against.
-set_target_properties(seqfuse PROPERTIES
-  INSTALL_RPATH "$ORIGIN/../../torch/lib;${TORCH_LIBRARY_DIR}" BUILD_WITH_INSTALL_RPATH ON)
+set_target_properties(seqfuse PROPERTIES BUILD_WITH_INSTALL_RPATH ON)
+if(NOT CMAKE_INSTALL_RPATH)
+  set_target_properties(seqfuse PROPERTIES INSTALL_RPATH "${TORCH_LIBRARY_DIR}")
+endif()
 install(TARGETS seqfuse EXPORT seqfuse DESTINATION lib INCLUDES DESTINATION include)
 install(DIRECTORY csrc/include/ DESTINATION include)
 install(EXPORT seqfuse NAMESPACE seqfuse:: FILE seqfuseTargets.cmake DESTINATION ${package_dir})

@@ -1,5 +1,5 @@
-# Defines seqfuse::torch for the torch package in `folder`. Shared by the build and the installed
-# CMake package.
+# Defines seqfuse::torch for the torch package in `folder`, and sets TORCH_LIBRARY_DIR and
+# TORCH_CUDA_LIBRARIES. Shared by the build and the installed CMake package.
 function(seqfuse_import_torch folder)
   # pip keeps headers and libraries inside the package; conda keeps them in its prefix.
   get_filename_component(conda_prefix "${folder}/../../../.." ABSOLUTE)
@@ -15,4 +15,6 @@ function(seqfuse_import_torch folder)
   target_link_libraries(seqfuse::torch INTERFACE
     "${TORCH_LIBRARY_DIR}/libtorch_cpu.so" "${TORCH_LIBRARY_DIR}/libc10.so")
   set(TORCH_LIBRARY_DIR "${TORCH_LIBRARY_DIR}" PARENT_SCOPE)
+  set(TORCH_CUDA_LIBRARIES
+    "${TORCH_LIBRARY_DIR}/libtorch_cuda.so" "${TORCH_LIBRARY_DIR}/libc10_cuda.so" PARENT_SCOPE)
 endfunction()

@@ -3,6 +3,7 @@
 #include <pybind11/stl.h>
 #include <seqfuse/build_info.h>
 
+#include "cpu/common/isa.h"
 #include "runtime/plan_hooks.h"
 
 PYBIND11_MODULE(_C, module) {
@@ -15,6 +16,7 @@ PYBIND11_MODULE(_C, module) {
       .def_readonly("architectures", &BuildInfo::architectures)
       .def_readonly("why_no_cuda", &BuildInfo::why_no_cuda);
   module.def("build_info", &seqfuse::build_info);
+  module.def("cpu_instruction_set", [] { return name_of(seqfuse::cpu::active_isa()); });
 
   module.def("set_plan_overrides", [](const std::string& op, std::string strategy,
                                       decltype(seqfuse::PlanOverrides::values) values) {

@@ -1,5 +1,14 @@
 """Loads the compiled library, which registers `torch.ops.seqfuse`."""
 
-import torch  # noqa: F401  (its libraries must be loaded first)
+from pathlib import Path
 
-from seqfuse import _C  # noqa: F401
+from seqfuse._compatibility import check_torch
+
+_PACKAGE = Path(__file__).resolve().parent
+check_torch(_PACKAGE / "_built_with.json")
+
+from seqfuse import _C  # noqa: E402
+
+__version__ = _C.build_info().version
+cmake_prefix_path = str(_PACKAGE)
+"""The value for CMAKE_PREFIX_PATH that lets `find_package(seqfuse)` find this installation."""

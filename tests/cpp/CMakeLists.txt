@@ -1,4 +1,14 @@
-find_package(GTest REQUIRED)
+include(FetchContent)
+# Downloaded only if none is installed.
+FetchContent_Declare(GTest
+  GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.15.2 GIT_SHALLOW ON
+  SYSTEM FIND_PACKAGE_ARGS GLOBAL)
+block()
+  set(INSTALL_GTEST OFF)
+  set(CMAKE_COMPILE_WARNING_AS_ERROR OFF)
+  FetchContent_MakeAvailable(GTest)
+endblock()
+
 file(GLOB tests CONFIGURE_DEPENDS *.cpp)
 list(FILTER tests EXCLUDE REGEX "_kernel\\.cpp$")
 add_executable(seqfuse_tests ${tests})

@@ -1,0 +1,91 @@
+# Each target sets up what it needs, in build/. Only Python, g++ and, for a GPU, nvcc must be there.
+#
+#   make demo       train a text-line recogniser beside stock PyTorch
+#   make test       every test; ARGS go to pytest
+#   make bench      every family beside its peer; ARGS go to benchmarks/run.py
+#   make lint       formatters, linters and the type checker
+#   make sanitize   the CPU tests under AddressSanitizer and UndefinedBehaviorSanitizer
+#   make build      the library alone, which build/env/bin/python then imports
+
+PYTHON ?= python3
+ENV := build/env
+BIN := $(ENV)/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+RUN := PATH="$(CURDIR)/$(BIN):$$PATH"
+
+# These builds stay on this machine, so they are for its GPUs, or for the CPU alone.
+TORCH_CUDA_ARCH_LIST ?= $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader \
+  2>/dev/null | grep -E '^[0-9.]+$$' | sort -u)
+SEQFUSE_CUDA ?= $(if $(TORCH_CUDA_ARCH_LIST),,OFF)
+MAX_JOBS ?= $(shell nproc)
+CONFIGURE = $(RUN) cmake -S . -G Ninja -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python" \
+  -DTORCH_CUDA_ARCH_LIST="$(TORCH_CUDA_ARCH_LIST)" -DSEQFUSE_CUDA=$(SEQFUSE_CUDA) $(CMAKE_ARGS)
+COMPILE = $(RUN) cmake --build $(1) --parallel $(MAX_JOBS)
+
+.PHONY: demo test bench lint sanitize build configure-tests clean
+.NOTPARALLEL:
+
+demo: $(ENV)/demo.done build
+	$(RUN) python examples/ocr/train.py --demo
+
+test: $(ENV)/test.done $(ENV)/models.done configure-tests build
+	$(call COMPILE,build/make) --target seqfuse_tests
+	$(RUN) ctest --test-dir build/make --output-on-failure
+	$(RUN) python -m pytest -n auto --maxprocesses 4 $(ARGS)
+
+bench: $(ENV)/bench.done $(ENV)/models.done build
+	$(RUN) python benchmarks/run.py $(ARGS)
+
+# clang-tidy sees every C++ file that this configuration compiles; CUDA files get nvcc's warnings.
+lint: $(ENV)/lint.done configure-tests
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+	find csrc examples tests -regex '.*\.\(h\|cpp\|cuh?\)' | xargs $(BIN)/clang-format -n -Werror
+	{ grep -oP '"file": "$(CURDIR)/\K(csrc|tests)/.*\.cpp' build/make/compile_commands.json; \
+	  find examples -name '*.cpp' -not -path '*/build/*'; } | sort -u | \
+	  xargs -n 1 -P $(MAX_JOBS) $(BIN)/clang-tidy -p build/make --quiet
+
+# Python itself is not instrumented, so the runtimes are preloaded and its leaks go unreported.
+sanitize: $(ENV)/test.done
+	$(CONFIGURE) -B build/sanitize -DSEQFUSE_TESTS=ON -DSEQFUSE_SANITIZE=ON -DSEQFUSE_CUDA=OFF \
+	  -DSEQFUSE_PACKAGE_DIR="$(CURDIR)/build/sanitize/seqfuse"
+	$(call COMPILE,build/sanitize)
+	$(RUN) ctest --test-dir build/sanitize --output-on-failure
+	cp python/seqfuse/*.py build/sanitize/seqfuse
+	$(RUN) PYTHONPATH="$(CURDIR)/build/sanitize" ASAN_OPTIONS=detect_leaks=0 \
+	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  python -m pytest -s -m "not cuda and not toolchain" $(ARGS)
+
+build: $(ENV)/build.done
+	$(CONFIGURE) -B build/make
+	rm -f python/seqfuse/libseqfuse.so  # another build folder may have put its own there
+	$(call COMPILE,build/make) --target _C
+	$(RUN) cmake --install build/make --prefix python/seqfuse >/dev/null
+
+configure-tests: $(ENV)/build.done
+	$(CONFIGURE) -B build/make -DSEQFUSE_TESTS=ON
+
+clean:
+	rm -rf build python/seqfuse/*.so python/seqfuse/_built_with.json \
+	  python/seqfuse/include python/seqfuse/lib
+
+# An environment of its own, which sees this checkout and, behind its own packages, the folder of
+# $(PYTHON)'s torch if that is new enough. Nothing is installed into the user's environment.
+$(ENV)/created:
+	$(PYTHON) -m venv $(ENV)
+	$(PIP) install --quiet "pip>=25.1"
+	{ echo "$(CURDIR)/python"; $(PYTHON) -c "import torch, os; \
+	  torch.__version__ >= '2.11' and print(os.path.dirname(*torch.__path__))" 2>/dev/null || true; \
+	} > $$(echo $(ENV)/lib/python3*/site-packages)/seqfuse.pth
+	touch $@
+
+# Other people's models, for tests and benchmarks, which skip them if none suits this torch.
+$(ENV)/models.done: $(ENV)/build.done
+	-$(PIP) install --quiet torchaudio torchvision \
+	  "torch==$$($(BIN)/python -c 'import torch; print(torch.__version__.split("+")[0])')"
+	touch $@
+
+$(ENV)/%.done: $(ENV)/created pyproject.toml
+	$(PIP) install --group $*
+	touch $@
