@@ -43,15 +43,16 @@ SEQFUSE_INLINE Stored<T> narrow(Vec<Widened<T>> v) {
   }
 }
 
-// Copies `bytes` <= 2 * piece bytes in two overlapping moves, which a call of memcpy is not worth.
-template <int piece>
-SEQFUSE_INLINE void copy_short(void* to, const void* from, int64_t bytes) {
-  if (bytes >= piece) {
-    __builtin_memcpy(to, from, piece);
-    __builtin_memcpy(static_cast<char*>(to) + bytes - piece,
-                     static_cast<const char*>(from) + bytes - piece, piece);
+// Copies `count` < 2 * piece elements in two overlapping moves, which beats a call of memcpy.
+template <class T, int piece = kLanes<Widened<T>> / 2>
+SEQFUSE_INLINE void copy_short(void* to, const void* from, int64_t count) {
+  if (count >= piece) {
+    const size_t rest = (count & (piece - 1)) * sizeof(T);
+    __builtin_memcpy(to, from, piece * sizeof(T));
+    __builtin_memcpy(static_cast<char*>(to) + rest, static_cast<const char*>(from) + rest,
+                     piece * sizeof(T));
   } else if constexpr (piece > 1) {
-    copy_short<piece / 2>(to, from, bytes);
+    copy_short<T, piece / 2>(to, from, count);
   }
 }
 
@@ -72,9 +73,8 @@ SEQFUSE_INLINE void store(T* to, Vec<Widened<T>> v) {
 template <class T>
 SEQFUSE_INLINE Vec<Widened<T>> load(const T* from, int64_t count) {
   if (count >= kLanes<Widened<T>>) return load(from);
-  const int64_t bytes = count * static_cast<int64_t>(sizeof(T));
 #if defined(SEQFUSE_AVX512)
-  const uint64_t mask = (uint64_t{1} << bytes) - 1;
+  const uint64_t mask = (uint64_t{1} << (count * sizeof(T))) - 1;
   if constexpr (kIsHalf<T>) {
     return widen<T>(bit_cast<HalfBits>(_mm256_maskz_loadu_epi8(mask, from)));
   } else {
@@ -83,12 +83,13 @@ SEQFUSE_INLINE Vec<Widened<T>> load(const T* from, int64_t count) {
 #else
 #if defined(SEQFUSE_AVX2)
   if constexpr (sizeof(T) >= 4) {
-    const auto mask = bit_cast<__m256i>(iota<int32_t>() < static_cast<int32_t>(bytes / 4));
+    const auto mask =
+        bit_cast<__m256i>(iota<IntegerLike<T>>() < static_cast<IntegerLike<T>>(count));
     return bit_cast<Vec<T>>(_mm256_maskload_ps(reinterpret_cast<const float*>(from), mask));
   }
 #endif
   Stored<T> bits{};
-  copy_short<sizeof(bits) / 2>(&bits, from, bytes);
+  copy_short<T>(&bits, from, count);
   return widen<T>(bits);
 #endif
 }
@@ -105,17 +106,16 @@ SEQFUSE_INLINE Vec<Widened<T>> load(const T* from, int64_t count, Widened<T> fil
 template <class T>
 SEQFUSE_INLINE void store(T* to, Vec<Widened<T>> v, int64_t count) {
   if (count >= kLanes<Widened<T>>) return store(to, v);
-  const int64_t bytes = count * static_cast<int64_t>(sizeof(T));
   const Stored<T> bits = narrow<T>(v);
 #if defined(SEQFUSE_AVX512)
-  const uint64_t mask = (uint64_t{1} << bytes) - 1;
+  const uint64_t mask = (uint64_t{1} << (count * sizeof(T))) - 1;
   if constexpr (kIsHalf<T>) {
     _mm256_mask_storeu_epi8(to, mask, bit_cast<__m256i>(bits));
   } else {
     _mm512_mask_storeu_epi8(to, mask, bit_cast<__m512i>(bits));
   }
 #else
-  copy_short<sizeof(bits) / 2>(to, &bits, bytes);
+  copy_short<T>(to, &bits, count);
 #endif
 }
 

@@ -21,6 +21,9 @@
 #pragma GCC diagnostic pop
 #endif
 
+// Before a short loop over an array of vectors, which stays in registers only if it is unrolled.
+#define SEQFUSE_UNROLL _Pragma("GCC unroll 16")
+
 namespace seqfuse::cpu {
 inline namespace SEQFUSE_ISA {
 

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+
+#include "core/integer.h"
+
+namespace seqfuse::cpu {
+
+// Asks for huge pages under a large buffer that is about to be written for the first time. Faults
+// on 4 KiB pages can cost as much as the arithmetic that fills them.
+void advise_huge_pages(void* data, size_t bytes);
+
+// Uninitialised memory from PyTorch's allocator, aligned to 64 bytes.
+using Scratch = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+Scratch allocate_scratch(int64_t bytes);
+
+// Cuts memory into arrays that start on cache lines. Without memory it only counts the bytes.
+class Arena {
+ public:
+  explicit Arena(std::byte* memory = nullptr) : memory_(memory) {}
+
+  template <class T>
+  T* take(int64_t count) {
+    std::byte* const start = memory_ == nullptr ? nullptr : memory_ + bytes_;
+    bytes_ += round_up(count * static_cast<int64_t>(sizeof(T)), 64);
+    return reinterpret_cast<T*>(start);
+  }
+
+  int64_t bytes() const { return bytes_; }
+
+ private:
+  std::byte* memory_;
+  int64_t bytes_ = 0;
+};
+
+}  // namespace seqfuse::cpu
