@@ -1,5 +1,6 @@
 #include "autograd/composite.h"
 
+#include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include <algorithm>
@@ -15,6 +16,14 @@ bool has_tangent(at::TensorList tensors) {
   return std::any_of(tensors.begin(), tensors.end(), [](const at::Tensor& tensor) {
     return tensor.defined() && tensor._fw_grad(/*level=*/0).defined();
   });
+}
+
+bool needs_composite_backward(at::TensorList upstream) {
+  return c10::GradMode::is_enabled() || has_tangent(upstream) ||
+         std::any_of(upstream.begin(), upstream.end(), [](const at::Tensor& gradient) {
+           return gradient.key_set().has(c10::DispatchKey::Batched) ||
+                  gradient.key_set().has(c10::DispatchKey::FuncTorchBatched);
+         });
 }
 
 std::vector<at::Tensor> fresh_aliases(at::TensorList inputs) {

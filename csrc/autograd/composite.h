@@ -12,6 +12,10 @@ namespace seqfuse::autograd {
 // Whether any of the tensors, which may be undefined, carries a forward-mode tangent.
 bool has_tangent(at::TensorList tensors);
 
+// Whether a backward pass must go through the twin: it is itself being differentiated, in either
+// mode, or its upstream gradients are batched by vmap.
+bool needs_composite_backward(at::TensorList upstream);
+
 // An alias of each input for a composite twin to run on. Gradients taken at the aliases are partial
 // ones, even where one input is, or was computed from, another.
 std::vector<at::Tensor> fresh_aliases(at::TensorList inputs);

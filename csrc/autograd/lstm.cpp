@@ -104,7 +104,7 @@ class LstmLayer : public torch::autograd::Function<LstmLayer> {
     const at::TensorList operands = at::TensorList(saved).slice(5);
 
     variable_list gradients;
-    if (at::GradMode::is_enabled() || has_tangent(upstream)) {
+    if (needs_composite_backward(upstream)) {
       const at::AutoGradMode enable_grad(true);
       const variable_list aliases = fresh_aliases(operands);
       gradients = differentiable_gradients(composite(aliases, settings), aliases, upstream);
