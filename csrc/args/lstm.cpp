@@ -135,6 +135,11 @@ at::Tensor contiguous_int64(const at::Tensor& tensor) {
 
 }  // namespace
 
+void check_lstm_direction(bool bidirectional, bool reverse) {
+  TORCH_CHECK(!(reverse && bidirectional), kLstm,
+              ": reverse=True needs one direction, but bidirectional=True");
+}
+
 c10::SymInt lstm_batch(const LstmLayer& layer) {
   if (!layer.is_packed()) return layer.input.sym_size(1);
   if (layer.has_state()) return layer.h_0.sym_size(1);
@@ -153,8 +158,7 @@ LstmLayer check_lstm_shapes(const at::Tensor& input, const std::optional<at::Ten
   check_floating(kLstm, "input", input);
   TORCH_CHECK_TYPE(is_supported(dtype), kLstm, ": dtype is ", dtype,
                    ", but needs to be float16, bfloat16, float32 or float64");
-  TORCH_CHECK(!(reverse && bidirectional), kLstm,
-              ": reverse=True needs one direction, but bidirectional=True");
+  check_lstm_direction(bidirectional, reverse);
   for (const at::Tensor& weight : weights) {
     TORCH_CHECK(weight.defined(), kLstm, ": a weight is undefined, but needs to be a tensor");
   }

@@ -75,6 +75,8 @@ LstmLayer check_lstm_shapes(const at::Tensor& input, const std::optional<at::Ten
                             const std::optional<at::Tensor>& resets, bool has_bias,
                             bool bidirectional, bool reverse, at::ScalarType dtype);
 
+void check_lstm_direction(bool bidirectional, bool reverse);
+
 // The number of sequences. That of a packed input without a state is read from `batch_sizes`.
 c10::SymInt lstm_batch(const LstmLayer& layer);
 

@@ -2,10 +2,10 @@
 
 import torch
 import torch.nn.functional as F
-from support import relative_error
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import seqfuse
+from support import relative_error
 
 # Bounds on ‖got − want‖ / ‖want‖ for any result or gradient. float32 means with TF32 off.
 TOLERANCES = {

@@ -2,3 +2,5 @@
 #pragma once
 
 #include <seqfuse/build_info.h>
+#include <seqfuse/lstm.h>
+#include <seqfuse/nn/lstm.h>

@@ -1,0 +1,303 @@
+"""The LSTM's values and gradients against float64."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import seqfuse
+from lstm_reference import (
+    check_against_oracle,
+    random_problem,
+    random_state,
+    reference_lstm,
+    tolerance,
+)
+from support import DTYPES, public_vectors, relative_error, vector_tensor
+
+HALF_DTYPES = [torch.float16, torch.bfloat16]
+
+
+@pytest.fixture(autouse=True)
+def full_float32():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+def test_the_oracle_is_the_stock_lstm_on_each_piece_of_each_sequence():
+    stock = nn.LSTM(3, 5, 2, bidirectional=True, proj_size=2).double()
+    x, (h_0, c_0) = torch.randn(7, 1, 3).double(), random_state(stock, 1)
+    resets = torch.tensor([0, 0, 1, 0, 0, 0, 1], dtype=torch.bool)[:, None]
+    output, _, c_n = reference_lstm(stock, stock.state_dict(), x, (h_0, c_0), [6], resets)
+
+    is_forward = torch.tensor([True, False] * 2)[:, None, None]
+    first, (_, first_c) = stock(x[:2], (h_0 * is_forward, c_0 * is_forward))
+    last, (_, last_c) = stock(x[2:6], (h_0 * ~is_forward, c_0 * ~is_forward))
+    torch.testing.assert_close(output, torch.cat([first, last, torch.zeros_like(last[:1])]))
+    torch.testing.assert_close(c_n, torch.where(is_forward, last_c, first_c))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"bidirectional": True, "num_layers": 2, "state": True, "batch_first": True},
+        {"bidirectional": True, "ragged": True, "resets": True, "state": True},
+        {"reverse": True, "ragged": True, "resets": True, "state": True, "bias": False},
+        {"bidirectional": True, "num_layers": 2, "packed": True, "state": True},
+        {"bidirectional": True, "num_layers": 2, "proj_size": 13, "ragged": True, "state": True},
+    ],
+    ids=lambda options: "-".join(options) or "plain",
+)
+def test_results_and_gradients(device, dtype, options):
+    check_against_oracle(**random_problem(device, dtype, 12, 11, 19, 37, **options))
+
+
+@given(data=st.data())
+def test_any_mix_of_options(device, data):
+    def flag(name):
+        return data.draw(st.booleans(), label=name)
+
+    sizes = [data.draw(st.integers(low, high)) for low, high in [(1, 9), (1, 20), (1, 20), (2, 70)]]
+    options = {name: flag(name) for name in ("state", "bias", "batch_first", "ragged", "packed")}
+    options["resets"] = not options["packed"] and flag("resets")
+    options["bidirectional"] = flag("bidirectional")
+    options["reverse"] = not options["bidirectional"] and flag("reverse")
+    options["proj_size"] = data.draw(st.integers(1, sizes[3] - 1)) if flag("projected") else 0
+    options["num_layers"] = data.draw(st.integers(1, 3))
+    dtype = data.draw(st.sampled_from(DTYPES))
+    losses = data.draw(st.lists(st.sampled_from(["output", "h_n", "c_n"]), unique=True))
+    torch.manual_seed(data.draw(st.integers(0, 99)))
+    problem = random_problem(device, dtype, *sizes, **options)
+    # A gradient of very few elements can be small by cancellation.
+    check_against_oracle(**problem, losses=losses, bound=5 * tolerance(dtype, device))
+
+
+def scattered(tensor):
+    """The same values, misaligned, with gaps, and with the dimensions in reverse order."""
+    order = list(reversed(range(tensor.dim())))
+    storage = tensor.new_zeros([2 * size + 1 for size in reversed(tensor.shape)])
+    return storage[(slice(1, None, 2),) * tensor.dim()].permute(order).copy_(tensor)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("proj_size", [0, 8])
+def test_any_strides(device, dtype, proj_size):
+    options = {"state": True, "ragged": True, "resets": True, "bidirectional": True}
+    problem = random_problem(device, dtype, 5, 9, 16, 32, proj_size=proj_size, **options)
+    for parameter in problem["lstm"].parameters():
+        parameter.data = scattered(parameter.data)
+    problem |= {name: scattered(problem[name]) for name in ("x", "lengths", "resets")}
+    problem["hx"] = tuple(map(scattered, problem["hx"]))
+    check_against_oracle(**problem)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_expanded_input_and_strided_upstream_gradients(device, dtype):
+    lstm = seqfuse.LSTM(8, 16, bidirectional=True, device=device, dtype=dtype)
+    x = torch.randn(1, 3, 8, device=device, dtype=dtype).expand(6, 3, 8)
+    check_against_oracle(lstm, x)
+    output, state = lstm(x)
+    results = [output, *state]
+
+    def gradients(upstream):
+        return torch.autograd.grad(results, lstm.parameters(), upstream, retain_graph=True)
+
+    for make in (lambda r: scattered(torch.randn_like(r)), lambda r: r.new_ones(()).expand_as(r)):
+        upstream = [make(result) for result in results]
+        torch.testing.assert_close(
+            gradients(upstream), gradients([u.contiguous() for u in upstream])
+        )
+
+
+@pytest.mark.parametrize("case", public_vectors("lstm"))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_public_vectors(device, dtype, case):
+    inputs = case["inputs"]
+
+    def tensor(values):
+        return vector_tensor(values, dtype, device)
+
+    lstm = seqfuse.LSTM(**inputs["config"], device=device, dtype=dtype)
+    lstm.load_state_dict({name: tensor(value) for name, value in inputs["state_dict"].items()})
+    hx = (tensor(inputs["h_0"]), tensor(inputs["c_0"])) if "h_0" in inputs else None
+    output, (h_n, c_n) = lstm(tensor(inputs["input"]), hx, lengths=inputs.get("lengths"))
+    got = {"output": output, "h_n": h_n, "c_n": c_n}
+    for name, want in case["expected"].items():
+        torch.testing.assert_close(got[name], tensor(want), atol=case["atol"], rtol=0)
+
+
+def test_float16_at_every_hidden_size(device):
+    for hidden in range(1, 261):
+        problem = random_problem(device, torch.float16, 6, 24, 48, hidden, bidirectional=True)
+        check_against_oracle(**problem, losses=(), bound=1e-3)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_length_zero_passes_the_state_and_its_gradient_through(device, dtype):
+    lstm = seqfuse.LSTM(3, 4, 2, bidirectional=True, device=device, dtype=dtype)
+    x = torch.randn(2, 2, 3, device=device, dtype=dtype, requires_grad=True)
+    hx = [state.requires_grad_() for state in random_state(lstm, 2)]
+    output, state = lstm(x, hx, lengths=[2, 0])
+    upstream = random_state(lstm, 2)
+    torch.autograd.backward([output, *state], [torch.ones_like(output), *upstream])
+    assert not output[:, 1].any() and not x.grad[:, 1].any()
+    for first, last, gradient in zip(hx, state, upstream, strict=True):
+        assert torch.equal(last[:, 1], first[:, 1])
+        assert torch.equal(first.grad[:, 1], gradient[:, 1])
+
+
+@pytest.mark.parametrize(("steps", "batch"), [(0, 2), (3, 0), (0, 0)])
+def test_no_frames(device, steps, batch):
+    lstm = seqfuse.LSTM(3, 4, 2, bidirectional=True, device=device)
+    x = torch.randn(steps, batch, 3, device=device, requires_grad=True)
+    hx = [state.requires_grad_() for state in random_state(lstm, batch)]
+    output, (h_n, c_n) = lstm(x, hx, lengths=[0] * batch)
+    (output.sum() + c_n.sum()).backward()
+    assert output.shape == (steps, batch, 8) and x.grad.shape == x.shape
+    assert torch.equal(h_n, hx[0]) and torch.equal(c_n, hx[1])
+    assert not hx[0].grad.any() and hx[1].grad.eq(1).all()
+    assert not any(parameter.grad.any() for parameter in lstm.parameters())
+    assert not lstm(x)[1][0].any()
+
+
+def test_a_sequence_gives_the_same_alone_and_in_a_batch(device):
+    problem = random_problem(device, torch.float, 9, 6, 5, 20, bidirectional=True, packed=True)
+    lstm, x, lengths = problem["lstm"], problem["x"], problem["lengths"]
+    output, state = lstm(x, lengths=lengths)
+    for sample, length in enumerate(lengths.tolist()):
+        alone = lstm(x[:length, sample])
+        torch.testing.assert_close((output[:length, sample], [s[:, sample] for s in state]), alone)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.uint8])
+def test_lengths_and_resets_in_any_form_give_the_same_bits(device, dtype):
+    lstm = seqfuse.LSTM(3, 4, bidirectional=True, device=device)
+    x, resets = torch.randn(5, 3, 3, device=device), torch.rand(5, 3) < 0.3
+    want, _ = lstm(x, lengths=[2, 5, 0], resets=resets)
+    for place in ("cpu", device):
+        lengths = torch.tensor([2, 5, 0], dtype=dtype, device=place)
+        assert torch.equal(lstm(x, lengths=lengths, resets=resets.to(place))[0], want)
+
+
+@pytest.mark.parametrize(("dtype", "want"), [(torch.float16, 3000), (torch.bfloat16, 3008)])
+def test_a_half_precision_cell_keeps_counting(device, dtype, want):
+    lstm = seqfuse.LSTM(1, 1, device=device, dtype=dtype).requires_grad_(False)
+    for parameter in lstm.parameters():
+        parameter.fill_(20 if parameter.dim() == 1 else 0)
+    x = torch.zeros(3000, 1, device=device, dtype=dtype)
+    assert lstm(x)[1][1].item() == want
+
+    state = torch.zeros(1, 1, device=device), torch.zeros(1, 1, device=device)
+    for chunk in x.split(301):
+        _, state = lstm(chunk, state)
+    assert state[1].dtype == torch.float32
+    assert state[1].item() == pytest.approx(3000, rel=1e-5)
+
+
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
+def test_float32_state_beside_half_input(device, dtype):
+    problem = random_problem(device, dtype, 6, 3, 8, 24, num_layers=2, ragged=True)
+    hx = random_state(problem["lstm"], 3, torch.float32)
+    check_against_oracle(**problem, hx=hx)
+    output, (h_n, c_n) = problem["lstm"](problem["x"], hx)
+    assert (output.dtype, h_n.dtype, c_n.dtype) == (dtype, dtype, torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("allow_tf32", [False, True])
+@pytest.mark.parametrize("scale", [2.0**-60, 2.0**60])
+def test_gradients_scale_with_the_upstream_gradient(device, dtype, allow_tf32, scale):
+    lstm = seqfuse.LSTM(8, 40, bidirectional=True, device=device, dtype=dtype)
+    x = torch.randn(10, 5, 8, device=device, dtype=dtype, requires_grad=True)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=allow_tf32):
+        output, _ = lstm(x)
+        upstream, inputs = torch.randn_like(output), [x, *lstm.parameters()]
+        plain = torch.autograd.grad(output, inputs, upstream, retain_graph=True)
+        scaled = torch.autograd.grad(output, inputs, upstream * scale)
+    for got, want in zip(scaled, plain, strict=True):
+        assert relative_error(got.double() / scale, want) < 1e-6
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_nan_crosses_neither_samples_nor_cuts(device, dtype, poison):
+    lstm = seqfuse.LSTM(4, 24, 2, bidirectional=True, device=device, dtype=dtype)
+    clean = torch.randn(9, 3, 4, device=device, dtype=dtype)
+    resets = torch.zeros(9, 3, dtype=torch.bool, device=device)
+    resets[[3, 6], 1] = True
+    outside = torch.ones_like(resets)
+    outside[3:6, 1] = False
+    dirty = clean.clone()
+    dirty[4, 1] = poison
+
+    def run(x):
+        output, state = lstm(x.requires_grad_(), resets=resets)
+        (gradient,) = torch.autograd.grad(output.square().sum(), x)
+        return output, (output[outside], gradient[outside], state)
+
+    output, got = run(dirty)
+    assert output[~outside].isnan().all()
+    torch.testing.assert_close(got, run(clean)[1])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_nan_gradients_past_a_length_are_ignored(device, dtype):
+    problem = random_problem(device, dtype, 6, 5, 4, 24, bidirectional=True, ragged=True)
+    lstm, x = problem["lstm"], problem["x"].requires_grad_()
+    output, _ = lstm(x, lengths=problem["lengths"])
+    padding, upstream, inputs = (
+        x[..., :1].isnan(),
+        torch.randn_like(output),
+        [x, *lstm.parameters()],
+    )
+    want = torch.autograd.grad(output, inputs, upstream, retain_graph=True)
+    got = torch.autograd.grad(output, inputs, upstream.masked_fill(padding, torch.nan))
+    assert all(map(torch.equal, got, want))
+    assert not (got[0] * padding).any() and not (output * padding).any()
+
+
+def test_65537_sequences(device):
+    check_against_oracle(**random_problem(device, torch.float32, 2, 65_537, 2, 3, ragged=True))
+
+
+def test_65536_steps(device):
+    """Cuts make the one long sequence a batch of short ones, which the oracle does quickly."""
+    lstm = seqfuse.LSTM(2, 3, bidirectional=True, device=device)
+    x = torch.randn(65_536, 2, device=device, requires_grad=True)
+    output, _ = lstm(x, resets=torch.arange(len(x), device=device) % 16 == 0)
+    exact = {name: p.detach().double().requires_grad_() for name, p in lstm.named_parameters()}
+    pieces, _, _ = reference_lstm(lstm, exact, x.double().view(-1, 16, 2).transpose(0, 1))
+    want = pieces.transpose(0, 1).flatten(0, 1)
+    upstream = torch.randn_like(output)
+    got = output, *torch.autograd.grad(output, [x, *lstm.parameters()], upstream)
+    want = want, *torch.autograd.grad(want, [x, *exact.values()], upstream)
+    assert all(relative_error(a, b) < 1e-5 for a, b in zip(got, want, strict=True))
+
+
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
+@pytest.mark.parametrize("proj_size", [0, 8])
+def test_autocast(device, dtype, proj_size):
+    options = {"num_layers": 2, "bidirectional": True, "state": True, "ragged": True}
+    problem = random_problem(device, torch.float32, 7, 5, 12, 24, proj_size=proj_size, **options)
+    with torch.autocast(device.type, dtype):
+        check_against_oracle(**problem)
+        check_against_oracle(**problem | {"x": problem["x"].to(dtype)})
+        output, (h_n, c_n) = problem["lstm"](problem["x"])
+        assert (output.dtype, h_n.dtype, c_n.dtype) == (dtype, dtype, torch.float32)
+        assert problem["lstm"].double()(problem["x"].double())[0].dtype == torch.float64
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_repeats_bit_for_bit(device, dtype):
+    problem = random_problem(device, dtype, 20, 17, 24, 72, bidirectional=True, ragged=True)
+    lstm, x = problem["lstm"], problem["x"].requires_grad_()
+
+    def run():
+        output, state = lstm(x, lengths=problem["lengths"])
+        return output, *state, *torch.autograd.grad(output.square().sum(), [x, *lstm.parameters()])
+
+    first = run()
+    assert all(all(map(torch.equal, run(), first)) for _ in range(3))

@@ -1,0 +1,168 @@
+"""The LSTM under higher derivatives, `torch.func`, compilation and export."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.nn.utils.rnn import pack_sequence
+
+import seqfuse
+from lstm_reference import random_problem, reference_lstm, run_time_first
+from support import run_python
+
+VARIANTS = pytest.mark.parametrize(
+    "options",
+    [
+        {"num_layers": 2, "batch_first": True},
+        {"bidirectional": True, "ragged": True, "resets": True, "proj_size": 2},
+        {"reverse": True, "resets": True, "bias": False},
+        {"bidirectional": True, "packed": True},
+    ],
+    ids="-".join,
+)
+
+
+class TimeFirst(torch.nn.Module):
+    def __init__(self, problem):
+        super().__init__()
+        self.lstm = problem["lstm"]
+        self.options = {name: problem.get(name) for name in ("lengths", "resets", "packed")}
+
+    def forward(self, x, hx):
+        return run_time_first(self.lstm, x, hx, **self.options)
+
+
+def as_functions(device, options):
+    """Our LSTM and the oracle as functions of input, state and weights, and such arguments."""
+    problem = random_problem(device, torch.float64, 4, 3, 2, 3, state=True, **options)
+    module, lstm = TimeFirst(problem), problem["lstm"]
+    names = list(lstm.state_dict())
+
+    def ours(x, h_0, c_0, *weights):
+        named = {f"lstm.{name}": weight for name, weight in zip(names, weights, strict=True)}
+        return torch.func.functional_call(module, named, (x, (h_0, c_0)))
+
+    def oracle(x, h_0, c_0, *weights):
+        named, lengths = dict(zip(names, weights, strict=True)), problem.get("lengths", [4] * 3)
+        return reference_lstm(lstm, named, x, (h_0, c_0), lengths, problem.get("resets"))
+
+    return ours, oracle, (problem["x"], *problem["hx"], *lstm.state_dict().values())
+
+
+def loss_of(function):
+    return lambda *inputs: sum(result.sin().sum() for result in function(*inputs))
+
+
+@VARIANTS
+def test_double_backward(device, options):
+    ours, oracle, inputs = as_functions(device, options)
+    inputs = [tensor.requires_grad_() for tensor in inputs]
+
+    def penalty_gradients(function):
+        first = torch.autograd.grad(loss_of(function)(*inputs), inputs, create_graph=True)
+        return first, torch.autograd.grad(sum(g.square().sum() for g in first), inputs)
+
+    torch.testing.assert_close(penalty_gradients(ours), penalty_gradients(oracle))
+
+
+def test_double_backward_with_tied_weights(device):
+    ours, oracle, (x, h_0, _, w_ih, w_hh, bias, _) = as_functions(device, {})
+    leaves = [h_0.requires_grad_(), bias.requires_grad_()]
+    got, want = (
+        torch.autograd.grad(
+            loss_of(f)(x, h_0, h_0, w_ih, w_hh, bias, bias), leaves, create_graph=True
+        )
+        for f in (ours, oracle)
+    )
+    torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize("options", [{}, {"bidirectional": True, "ragged": True, "resets": True}])
+@pytest.mark.parametrize("moving", [0, 2, 4])
+def test_forward_mode(device, options, moving):
+    ours, oracle, inputs = as_functions(device, options)
+    inputs = list(inputs)
+    with forward_ad.dual_level():
+        inputs[moving] = forward_ad.make_dual(inputs[moving], torch.randn_like(inputs[moving]))
+        got, want = ([forward_ad.unpack_dual(r) for r in f(*inputs)] for f in (ours, oracle))
+    torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize("options", [{}, {"bidirectional": True, "ragged": True, "resets": True}])
+def test_torch_func(device, options):
+    ours, oracle, inputs = as_functions(device, options)
+    many_inputs = torch.stack([inputs[0], -inputs[0]])
+
+    def transformed(function):
+        loss = loss_of(function)
+        per_sample = torch.func.vmap(lambda x: torch.func.grad(loss, 3)(x, *inputs[1:]))
+        return (
+            torch.func.grad(loss, tuple(range(len(inputs))))(*inputs),
+            torch.func.hessian(loss, 1)(*inputs),
+            per_sample(many_inputs),
+        )
+
+    torch.testing.assert_close(transformed(ours), transformed(oracle))
+
+
+def test_vectorized_jacobian(device):
+    ours, oracle, inputs = as_functions(device, {"ragged": True})
+    got, want = (
+        torch.autograd.functional.jacobian(f, inputs, vectorize=True) for f in (ours, oracle)
+    )
+    torch.testing.assert_close(got, want)
+
+
+def test_torch_func_under_autocast(device):
+    lstm, x = seqfuse.LSTM(3, 4, device=device), torch.randn(2, 5, 3, device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        got, (_, c_n) = torch.func.vmap(lstm)(x)
+        want = lstm(x.transpose(0, 1))[0].transpose(0, 1)
+    assert c_n.dtype == torch.float32
+    torch.testing.assert_close(got, want, atol=0.01, rtol=0.02)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_one_compilation_serves_every_length(device, autocast):
+    torch.compiler.reset()
+    lstm = seqfuse.LSTM(3, 4, 2, batch_first=True, bidirectional=True, device=device)
+    compiled = torch.compile(lstm, backend="aot_eager", fullgraph=True, dynamic=True)
+    for steps, stance in [(7, "default"), (2, "fail_on_recompile"), (9, "fail_on_recompile")]:
+        x = torch.randn(5, steps, 3, device=device, requires_grad=True)
+        extras = {"lengths": torch.randint(steps + 1, (5,)), "resets": torch.rand(5, steps) < 0.2}
+        results = []
+        for module in (compiled, lstm):
+            with torch.compiler.set_stance(stance), torch.autocast(device.type, enabled=autocast):
+                output, state = module(x, **extras)
+            gradients = torch.autograd.grad(output.sum() + state[1].sum(), [x, *lstm.parameters()])
+            results.append((output, state, gradients))
+        torch.testing.assert_close(*results)
+
+
+def test_packed_input_runs_inside_a_compiled_model(device):
+    torch.compiler.reset()
+    lstm = seqfuse.LSTM(3, 4, device=device)
+    x = pack_sequence([torch.randn(n, 3, device=device) for n in (2, 5)], enforce_sorted=False)
+    torch.testing.assert_close(torch.compile(lstm, backend="aot_eager")(x), lstm(x))
+
+
+def test_an_unpickled_module_compiles_on_any_thread(tmp_path):
+    torch.save(seqfuse.LSTM(3, 4), tmp_path / "lstm.pt")
+    result = run_python(f"""
+import concurrent.futures, torch
+lstm = torch.load({str(tmp_path / "lstm.pt")!r}, weights_only=False)
+compiled = torch.compile(lstm, backend="eager", fullgraph=True)
+print(concurrent.futures.ThreadPoolExecutor().submit(compiled, torch.ones(2, 3)).result()[0].shape)
+""")
+    assert result.stdout.strip() == "torch.Size([2, 4])", result.stderr
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_with_a_dynamic_length(device, strict):
+    lstm = seqfuse.LSTM(3, 4, 2, bidirectional=True, device=device)
+    lengths = {"lengths": torch.tensor([2, 4], device=device)}
+    shapes = {"input": {0: torch.export.Dim("steps")}, "lengths": None}
+    example = (torch.randn(5, 2, 3, device=device),)
+    program = torch.export.export(lstm, example, lengths, dynamic_shapes=shapes, strict=strict)
+    x = torch.randn(8, 2, 3, device=device)
+    torch.testing.assert_close(program.module()(x, **lengths), lstm(x, **lengths))
