@@ -11,7 +11,7 @@ namespace {
 // A tile's sums stay in registers: 24 of AVX-512's 32, or 12 of 16.
 constexpr int kTileRows = 6;
 constexpr int kTileSums = kIsa == Isa::kAvx512 ? 24 : 12;
-constexpr int64_t kMostDepth = 256;
+constexpr int64_t kMostDepth = 512;
 
 template <class Real>
 struct Tile {
