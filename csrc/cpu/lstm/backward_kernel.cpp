@@ -95,6 +95,11 @@ class Backward {
     const Matrix<Real> grad_outputs =
         layer_.has_projection() ? undo_projection(rows, grad_projected_.from(index)) : grad_hidden_;
     for (int64_t row = 0; row < rows; ++row) {
+      prefetch_saved(layer_, task, task.before(task.before(t)), row, units_);
+      if (task.has_frame(task.before(t), row)) {
+        prefetch(task.frame(gradients_.output, task.before(t), row).from(first_output),
+                 outputs_.count);
+      }
       run_cells(task, t, row, grad_outputs[row], gate_gradients_[index + row]);
     }
 

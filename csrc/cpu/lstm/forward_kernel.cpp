@@ -117,6 +117,7 @@ class Forward {
                                kGates * first, order);
       with_elements<Real>(results_.output.first, [&]<class T>(T*) {
         for (int64_t row = 0; row < rows; ++row) {
+          prefetch_saved(layer_, task, task.after(t), row, {units_.first + first, span.count});
           run_cells(span, sums[row], cells_[row], cell_outputs[row],
                     task.saved(layer_.gates, t, row).from(kGates * units_.first).template as<T>(),
                     task.saved(layer_.cells, t, row).from(units_.first).template as<Real>());

@@ -65,5 +65,15 @@ SEQFUSE_INLINE BlockPlace saved_place(int64_t unit) {
   return place;
 }
 
+// Starts to fetch what is saved of a frame's `units`, if it exists. A long sequence's saved values
+// come from memory, and with a small hidden size there is little arithmetic to hide that behind.
+SEQFUSE_INLINE void prefetch_saved(const Layer& layer, const Task& task, int64_t t, int64_t row,
+                                   Range units) {
+  if (!layer.gates || !task.has_frame(t, row)) return;
+  prefetch(task.saved(layer.gates, t, row).from(kGates * units.first),
+           kGates * round_up(units.count, kBlockUnits));
+  prefetch(task.saved(layer.cells, t, row).from(units.first), units.count);
+}
+
 }  // namespace SEQFUSE_ISA
 }  // namespace seqfuse::cpu::lstm

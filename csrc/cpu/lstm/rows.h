@@ -66,6 +66,14 @@ void add(Real* to, const Row& from, int64_t count) {
                         [&](int64_t i, Vec<Real> v) { store(to + i, load(to + i) + v); });
 }
 
+// Into the L2 cache. Rows that are not dense are left alone.
+SEQFUSE_INLINE void prefetch(const Row& row, int64_t count) {
+  if (row.stride != size_of(row.dtype)) return;
+  for (int64_t byte = 0; byte < count * row.stride; byte += 64) {
+    __builtin_prefetch(row.data + byte, 0, 2);
+  }
+}
+
 // A dense row of a kernel's own memory.
 template <class Real>
 Row row_of(Real* data) {
