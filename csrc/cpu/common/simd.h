@@ -2,6 +2,7 @@
 // and BFloat16 elements are float lanes in a register; other types stay what they are.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <type_traits>
 
