@@ -1,6 +1,7 @@
 """seqfuse.LSTM against nn.LSTM on the CPU, forward plus backward, at the same thread count.
 
-The named shapes have their batch capped at 16. Stock gets a ragged batch as a PackedSequence.
+The named shapes have their batch capped at 16, and are cut to 32 steps unless --full is given,
+which takes a quarter of an hour on one core. Stock gets ragged batches packed.
 """
 
 import random
@@ -8,6 +9,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
+
+import seqfuse
 from harness import (
     DTYPES,
     NO_SLOWER,
@@ -20,12 +25,9 @@ from harness import (
     relative_error,
 )
 from lstm_shapes import FIELDS, SHAPES, LstmShape
-from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence
-
-import seqfuse
 
 MOST_BATCH = 16
+QUICK_STEPS = 32
 CHECKED_STEPS = 20  # float64 is slow, so the check runs on the first frames
 MEAN_GOALS = {"fp32 equal": 1.3, "fp32 ragged": 5.0}
 STREAMING = [(batch, hidden) for hidden in (64, 256, 1024) for batch in (1, 8, 32)]
@@ -128,14 +130,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argument_parser(__doc__, FIELDS)
     modes = ["equal", "ragged", "inference", "streaming"]
     parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
-    parser.add_argument("--most-steps", type=int, metavar="T", help="shortens the named shapes")
+    parser.add_argument("--full", action="store_true", help="the named shapes at their full length")
     parser.set_defaults(device="cpu")
     options = parse_options(parser, argv)
     if options.device.type != "cpu":
         parser.error("this script times the CPU; lstm.py times a GPU")
     named = {
         name: shape._replace(
-            steps=min(shape.steps, options.most_steps or shape.steps),
+            steps=shape.steps if options.full else QUICK_STEPS,
             batch=min(shape.batch, MOST_BATCH),
         )
         for name, shape in SHAPES.items()
@@ -147,7 +149,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 time_shape(report, options, name, LstmShape(*shape), dtype)
         if "streaming" in options.modes:
             time_streaming(report, options, dtype)
-    report.finish(MEAN_GOALS)
+    report.finish(MEAN_GOALS if options.full else None)
 
 
 if __name__ == "__main__":

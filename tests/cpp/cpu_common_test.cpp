@@ -1,3 +1,4 @@
+#include <ATen/Parallel.h>
 #include <c10/util/BFloat16.h>
 #include <c10/util/Half.h>
 #include <gtest/gtest.h>
@@ -12,6 +13,7 @@
 
 #include "cpu/common/denormals.h"
 #include "cpu/common/parallel.h"
+#include "cpu/common/team.h"
 #include "simd_probe.h"
 
 namespace seqfuse::cpu {
@@ -170,6 +172,27 @@ TEST(ParallelFor, VisitsEachItemOnce) {
     for (int64_t i = first; i < last; ++i) ++visits[i];
   });
   EXPECT_EQ(std::ranges::count(visits, 1), 1000);
+}
+
+TEST(Team, MembersSeeEachOthersWorkAfterABarrier) {
+  constexpr int kSize = 3;
+  const int threads_before = at::get_num_threads();
+  at::set_num_threads(kSize);
+  Barrier barrier;
+  std::vector<int> rounds(kSize);
+  std::vector<int> totals(kSize);
+  const bool ran = run_together(kSize, [&](int rank) {
+    for (int round = 1; round <= 10; ++round) {
+      rounds[rank] = round;
+      barrier.wait(kSize);
+      totals[rank] += std::accumulate(rounds.begin(), rounds.end(), 0);
+      barrier.wait(kSize);
+    }
+  });
+  EXPECT_TRUE(ran);
+  EXPECT_EQ(totals, std::vector<int>(kSize, kSize * 55));
+  EXPECT_FALSE(run_together(kSize + 1, [](int) { ADD_FAILURE() << "ran short of threads"; }));
+  at::set_num_threads(threads_before);
 }
 
 }  // namespace

@@ -4,11 +4,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from lstm_reference import check_against_oracle, random_problem, run_time_first
-from support import DTYPES, run_python
 
 import seqfuse
+from lstm_reference import check_against_oracle, random_problem, run_time_first
 from seqfuse import _plans
+from support import DTYPES, run_python
 
 EVERYTHING = {"state": True, "ragged": True, "resets": True, "bidirectional": True}
 
