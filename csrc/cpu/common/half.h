@@ -6,6 +6,10 @@
 #include "core/dtype.h"
 #include "cpu/common/vector.h"
 
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
 namespace seqfuse::cpu {
 
 struct Float16 {
@@ -67,7 +71,7 @@ SEQFUSE_INLINE Vec<float> from_float16(HalfBits bits) {
 #elif defined(SEQFUSE_AVX2)
   return _mm256_cvtph_ps(bit_cast<__m128i>(bits));
 #elif defined(__aarch64__)
-  return convert<float>(bit_cast<Vec<__fp16, 4>>(bits));
+  return bit_cast<Vec<float>>(vcvt_f32_f16(bit_cast<float16x4_t>(bits)));
 #else
   // No float32 denormal arises here or below, so FlushDenormals changes nothing.
   const auto word = zero_extend(bits);
@@ -85,7 +89,7 @@ SEQFUSE_INLINE HalfBits to_float16(Vec<float> v) {
 #elif defined(SEQFUSE_AVX2)
   return bit_cast<HalfBits>(_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__aarch64__)
-  return bit_cast<HalfBits>(convert<__fp16>(v));
+  return bit_cast<HalfBits>(vcvt_f16_f32(bit_cast<float32x4_t>(v)));
 #else
   const auto size = abs(v);
   const auto bits = bit_cast<Vec<uint32_t>>(size);
