@@ -9,4 +9,10 @@ __device__ inline float approximate_tanh(float value) {
   return value;
 }
 
+// Good to 2 units in the last place, and exact for integers. A denormal result is 0.
+__device__ inline float approximate_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 }  // namespace seqfuse::cuda

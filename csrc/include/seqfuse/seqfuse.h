@@ -2,5 +2,6 @@
 #pragma once
 
 #include <seqfuse/build_info.h>
+#include <seqfuse/ctc.h>
 #include <seqfuse/lstm.h>
 #include <seqfuse/nn/lstm.h>

@@ -1,0 +1,210 @@
+// One sample's lattice in vectors, a pair of states a lane.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <utility>
+#include <vector>
+
+#include "core/ctc_problems.h"
+#include "core/integer.h"
+#include "cpu/common/simd.h"
+
+namespace seqfuse::cpu::ctc {
+inline namespace SEQFUSE_ISA {
+
+// The `Math` of core/wide.h. It counts on FlushDenormals.
+template <class Scalar>
+struct VectorWideMath {
+  using Real = Scalar;
+  using Value = Vec<Real>;
+  using Format = WideFormat<Real>;
+  using Bits = Vec<typename Format::Bits>;
+  // Its last place is worth 1.
+  static constexpr Real kShifter = Real(typename Format::Bits{1} << Format::kFractionBits);
+
+  static SEQFUSE_INLINE Value constant(Real value) { return splat(value); }
+  static SEQFUSE_INLINE Value fma(Value a, Value b, Value c) { return a * b + c; }
+  static SEQFUSE_INLINE Value max(Value a, Value b) { return cpu::max(a, b); }
+  static SEQFUSE_INLINE Value round(Value not_positive) {
+    return (not_positive - kShifter) + kShifter;
+  }
+
+  static SEQFUSE_INLINE Value power_of_two(Value n) {
+#ifdef SEQFUSE_AVX512
+    if constexpr (Format::kIsFloat) return _mm512_scalef_ps(constant(1), n);
+#endif
+    const Value biased = max(n + (kShifter + Format::kBias), constant(kShifter));
+    return bit_cast<Value>(bit_cast<Bits>(biased) << Format::kFractionBits);
+  }
+
+  static SEQFUSE_INLINE Value significand(Value value) {
+    return bit_cast<Value>((bit_cast<Bits>(value) & Format::kFractionMask) | Format::kBitsOfOne);
+  }
+  static SEQFUSE_INLINE Value binade(Value value) {
+    const Bits biased = bit_cast<Bits>(value) >> Format::kFractionBits;
+    return bit_cast<Value>(biased | bit_cast<Bits>(constant(kShifter))) -
+           (kShifter + Format::kBias);
+  }
+};
+
+// As many lanes as one vector has, from `first` on, of `low` followed by `high`.
+template <int first, Vector V>
+SEQFUSE_INLINE V lanes_from(V low, V high) {
+#ifdef __clang__
+  return [&]<int... lane>(std::integer_sequence<int, lane...>) {
+    return __builtin_shufflevector(low, high, (first + lane)...);
+  }
+  (std::make_integer_sequence<int, kLanesOf<V>>{});
+#else
+  return __builtin_shuffle(low, high, iota<IntegerLike<Lane<V>>>() + first);
+#endif
+}
+
+template <int first, class Math>
+SEQFUSE_INLINE Wide<Math> lanes_from(const Wide<Math>& low, const Wide<Math>& high) {
+  return {lanes_from<first>(low.mantissa, high.mantissa),
+          lanes_from<first>(low.exponent, high.exponent)};
+}
+
+template <int first, class Math>
+SEQFUSE_INLINE BestScore<Math> lanes_from(const BestScore<Math>& low, const BestScore<Math>& high) {
+  return {lanes_from<first>(low.score, high.score)};
+}
+
+// The vectors [first, last) of a lattice.
+struct Band {
+  int first, last;
+};
+
+template <class Weight>
+class Lattice {
+ public:
+  using Pair = CtcPair<Weight>;
+  using Value = typename Weight::Value;
+  using Real = Lane<Value>;
+  static constexpr int kWidth = kLanes<Real>;
+
+  // Takes a sample, and leaves the pairs unset.
+  void reset(const CtcTarget& target, int frames) {
+    target_ = target;
+    frames_ = frames;
+    vectors_ = ceil_div(target.count + 1, kWidth);
+    labels_.resize(size_t(vectors_) * kWidth);
+    may_skip_.resize(vectors_);
+    pairs_.resize(vectors_);
+    scores_.resize(size_t(vectors_) * kCtcChunk);
+    for (int j = 0; j < vectors_ * kWidth; ++j) {
+      labels_[j] = target.label(j);
+      may_skip_[j / kWidth].lanes[j % kWidth] = j > 0 && labels_[j] != labels_[j - 1] ? -1 : 0;
+    }
+  }
+
+  const CtcTarget& target() const { return target_; }
+  int vectors() const { return vectors_; }
+  int chunks() const { return ceil_div(frames_, kCtcChunk); }
+  int frames_in(int chunk) const { return std::min(frames_ - chunk * kCtcChunk, kCtcChunk); }
+  const int* labels() const { return labels_.data(); }
+  Pair& operator[](int vector) { return pairs_[vector]; }
+
+  void start_at(int pair) {
+    for (int v = 0; v < vectors_; ++v)
+      pairs_[v] = Pair::start(iota<IntegerLike<Real>>() == pair - v * kWidth);
+  }
+
+  // Holds every pair that a whole path can be in during the chunk, or just before or after it.
+  Band reachable(int chunk) const {
+    const int first_frame = chunk * kCtcChunk;
+    return {std::max(target_.count - (frames_ - first_frame) - 1, 0) / kWidth,
+            std::min(first_frame + kCtcChunk + 1, target_.count) / kWidth + 1};
+  }
+
+  // Reads the chunk's scores, which count as `shift(frame)` lower.
+  template <class T, class Shift>
+  void gather(const CtcRows& rows, int chunk, Band band, const Shift& shift) {
+    for (int i = 0; i < frames_in(chunk); ++i) {
+      const T* row = rows.at<const T>(chunk * kCtcChunk + i, target_.sample);
+      shifts_[i] = shift(chunk * kCtcChunk + i);
+      blanks_[i] = load_one(row + target_.blank);
+      for (int v = band.first; v < band.last; ++v) {
+        scores_[size_t(i) * vectors_ + v].lanes = pick(row, &labels_[size_t(v) * kWidth]);
+      }
+    }
+  }
+
+  // Takes frame `i` of the chunk forward. Calls `observe(vector, pair, advanced, emissions)`.
+  template <class Observe>
+  SEQFUSE_INLINE void advance(int i, Band band, const Observe& observe) {
+    const Weight blank = Weight::exp(splat(blanks_[i] - shifts_[i]));
+    Weight lower = Weight::zero();
+    for (int v = band.first; v < band.last; ++v) {
+      const Pair pair = pairs_[v], emissions{blank, emission(i, v)};
+      const Weight below = lanes_from<kWidth - 1>(lower, pair.label);
+      const Pair advanced = ctc_advance(pair, below, may_skip_[v].lanes);
+      observe(v, pair, advanced, emissions);
+      pairs_[v] = advanced * emissions;
+      lower = pair.label;
+    }
+  }
+
+  // Takes frame `i` of the chunk backward. Calls `observe(vector, retreated)`.
+  template <class Observe>
+  SEQFUSE_INLINE void retreat(int i, Band band, const Observe& observe) {
+    const Weight blank = Weight::exp(splat(blanks_[i] - shifts_[i]));
+    Weight upper = Weight::zero();
+    for (int v = band.last - 1; v >= band.first; --v) {
+      const Pair retreated = ctc_retreat(pairs_[v], may_skip_[v].lanes, [&](const Weight& passed) {
+        return lanes_from<1>(passed, std::exchange(upper, passed));
+      });
+      observe(v, retreated);
+      pairs_[v] = retreated * Pair{blank, emission(i, v)};
+    }
+  }
+
+  void normalize(Band band) {
+    for (int v = band.first; v < band.last; ++v) pairs_[v] = pairs_[v].normalized();
+  }
+
+  // The last vector as it would enter one more frame. The last blank then has every whole path.
+  Pair finished() const {
+    const Weight lower = vectors_ > 1 ? pairs_[vectors_ - 2].label : Weight::zero();
+    const Pair& pair = pairs_.back();
+    return ctc_advance(pair, lanes_from<kWidth - 1>(lower, pair.label), may_skip_.back().lanes);
+  }
+
+ private:
+  // A template argument would lose a vector's alignment.
+  struct Scores {
+    Value lanes;
+  };
+  struct Flags {
+    IntVec<Real> lanes;
+  };
+
+  template <class T>
+  static SEQFUSE_INLINE Value pick(const T* row, const int* labels) {
+    return [&]<int... lane>(std::integer_sequence<int, lane...>) {
+      if constexpr (kIsHalf<T> && std::is_same_v<Real, float>) {
+        return widen<T>(HalfBits{row[labels[lane]].bits...});
+      } else {
+        return Value{Real(load_one(row + labels[lane]))...};
+      }
+    }
+    (std::make_integer_sequence<int, kWidth>{});
+  }
+
+  SEQFUSE_INLINE Weight emission(int i, int v) const {
+    return Weight::exp(scores_[size_t(i) * vectors_ + v].lanes - shifts_[i]);
+  }
+
+  CtcTarget target_{};
+  int frames_ = 0, vectors_ = 0;
+  std::vector<int> labels_;  // the blank past the last
+  std::vector<Flags> may_skip_;
+  std::vector<Pair> pairs_;
+  std::vector<Scores> scores_;  // [kCtcChunk, vectors]
+  std::array<Real, kCtcChunk> blanks_{}, shifts_{};
+};
+
+}  // namespace SEQFUSE_ISA
+}  // namespace seqfuse::cpu::ctc

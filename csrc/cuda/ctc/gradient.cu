@@ -1,0 +1,248 @@
+// The gradient of the loss. A block takes one chunk of one sample: it recomputes both sweeps from
+// their checkpoints, sums the posteriors by class, and writes the chunk's rows.
+//
+// Posteriors are summed in fixed point, where atomics give the same bits in any order, and each
+// frame's are divided by their own total, which cancels the rounding that the sweeps accumulate.
+#include "cuda/ctc/rows.cuh"
+
+namespace seqfuse::cuda::ctc {
+namespace {
+
+template <class Real>
+using Fixed = std::conditional_t<std::is_same_v<Real, float>, unsigned, unsigned long long>;
+
+// A frame's weights add up to the likelihood's mantissa, which is below 2.
+template <class Real>
+__device__ Fixed<Real> to_fixed(const Probability<Real>& weight, Real likelihood_exponent) {
+  constexpr Real kOne = Real(Fixed<Real>{1} << (8 * sizeof(Real) - 2));
+  return Fixed<Real>(rint(fmin(weight.in_units_of(likelihood_exponent), Real(3)) * kOne));
+}
+
+// What a block knows of its chunk.
+template <class Real>
+struct ChunkState {
+  CtcFrameScale<Real> scales[kCtcChunk];
+  Probability<Real> blanks[kCtcChunk];
+  Fixed<Real> totals[kCtcChunk];
+};
+
+// The posteriors of the classes in [first, last), hashed with linear probing.
+template <class Real>
+struct PosteriorTable {
+  static constexpr int kEmpty = -1;
+
+  Fixed<Real>* sums;  // [kCtcChunk, slots]
+  int* classes;       // [slots]
+  int slots, first, last;
+
+  __device__ void clear() const {
+    for (int i = threadIdx.x; i < kCtcChunk * slots; i += blockDim.x) sums[i] = 0;
+    for (int i = threadIdx.x; i < slots; i += blockDim.x) classes[i] = kEmpty;
+  }
+
+  // Negative for a class of another block.
+  __device__ int slot_of(int own) const {
+    if (own < first || own >= last) return -1;
+    for (int slot = own & (slots - 1);; slot = (slot + 1) & (slots - 1)) {
+      const int found = atomicCAS(classes + slot, kEmpty, own);
+      if (found == kEmpty || found == own) return slot;
+    }
+  }
+
+  __device__ void add(int frame, int slot, Fixed<Real> value) const {
+    if (slot >= 0 && value != 0) atomicAdd(sums + frame * slots + slot, value);
+  }
+};
+
+// One chunk's checkpoint, as sweeps.cu lays it out. Pairs past the last are zero.
+template <class Weight>
+struct Checkpoint {
+  const CtcPair<Weight>* pairs;
+  int width, count;
+
+  __device__ CtcPair<Weight> forward(int pair) const {
+    return pair <= count ? pairs[pair] : CtcPair<Weight>::zero();
+  }
+
+  __device__ CtcPair<Weight> backward(int pair) const {
+    const CtcPair<Weight>* mirrored = pairs + (width + 1) + (count - pair);
+    return {pair <= count ? mirrored[0].blank : Weight::zero(),
+            pair < count ? mirrored[-1].label : Weight::zero()};
+  }
+};
+
+template <class T>
+struct Chunk {
+  using Real = Accumulator<T>;
+  using Weight = Probability<Real>;
+
+  const CtcLossProblem& problem;
+  CtcTarget target;
+  int index, frames;  // frames counts those in the chunk
+  Weight likelihood;
+  ChunkState<Real>& state;
+  PosteriorTable<Real> table;
+
+  __device__ const T* row(int frame) const {
+    return problem.scores.rows.template at<const T>(index * kCtcChunk + frame, target.sample);
+  }
+
+  __device__ Checkpoint<Weight> checkpoint(int chunk) const {
+    return {
+        reinterpret_cast<const CtcPair<Weight>*>(problem.checkpoint<Real>(target.sample, chunk)),
+        problem.targets.width, target.count};
+  }
+
+  // For the whole block.
+  __device__ void sum_posteriors() const {
+    table.clear();
+    if (const int i = threadIdx.x; i < kCtcChunk) {
+      state.totals[i] = 0;
+      state.blanks[i] = Weight::one();
+      if (i < frames) {
+        state.scales[i] = problem.scales<Real>(target.sample)[index * kCtcChunk + i];
+        state.blanks[i] = Weight::exp(Real(row(i)[target.blank]) - state.scales[i].shift);
+      }
+    }
+    __syncthreads();
+    const int tiles = 1 + ceil_div(max(target.count + 1 - kWarpSize, 0), kTileStride);
+    for (int tile = warp_index(); tile < tiles; tile += blockDim.x / kWarpSize) {
+      add_tile(tile, tile == tiles - 1);
+    }
+    __syncthreads();
+  }
+
+  // Whether any path that matters is in these pairs as the chunk starts.
+  __device__ bool carries_weight(int pair, const CtcPair<Weight>& forward) const {
+    if (index == 0) return pair == lane_index();  // only the first tile
+    const CtcPair<Weight> backward = checkpoint(index - 1).backward(pair);
+    const Real own = fmax(backward.blank.exponent, backward.label.exponent);
+    const Real reachable = fmax(own, __shfl_down_sync(kAllLanes, own, 1));
+    return __any_sync(kAllLanes,
+                      ctc_carries_weight(fmax(forward.blank.exponent, forward.label.exponent),
+                                         reachable, likelihood.exponent));
+  }
+
+  // A warp recomputes 32 pairs without their neighbours. In frame i, that leaves the forward
+  // weights right from lane i + 1 up, and the backward ones up to lane i + kTileStride.
+  __device__ void add_tile(int tile, bool is_last) const {
+    static_assert(kTileStride == kWarpSize - kCtcChunk - 1);
+    const int lane = lane_index(), pair = tile * kTileStride + lane;
+    const int label = target.label(pair);
+    const bool may_skip = label != target.label(pair - 1);
+    CtcPair<Weight> forward = checkpoint(index).forward(pair);
+    CtcPair<Weight> backward = checkpoint(index).backward(pair);
+    if (!carries_weight(pair, forward)) return;
+
+    Real scores[kCtcChunk];
+#pragma unroll
+    for (int i = 0; i < kCtcChunk; ++i) scores[i] = Real(row(min(i, frames - 1))[label]);
+    const int slot = table.slot_of(label);
+    Weight emissions[kCtcChunk];
+    CtcPair<Weight> forwards[kCtcChunk];
+#pragma unroll
+    for (int i = 0; i < kCtcChunk; ++i) {
+      emissions[i] = i < frames ? Weight::exp(scores[i] - state.scales[i].shift) : Weight::zero();
+      forward = ctc_advance(forward, from_lane_below(forward.label, Weight::zero()), may_skip) *
+                CtcPair<Weight>{state.blanks[i], emissions[i]};
+      forwards[i] = forward;
+    }
+
+    Fixed<Real> blank_sum = 0, total = 0;  // lane i keeps frame i's
+#pragma unroll
+    for (int i = kCtcChunk - 1; i >= 0; --i) {
+      backward =
+          ctc_retreat(backward, may_skip, [](Weight weight) { return from_lane_above(weight); });
+      const bool owns = (tile == 0 || lane > i) && (is_last || lane <= i + kTileStride);
+      const CtcPair<Weight> through = forwards[i] * backward;
+      const Fixed<Real> on_blank = owns ? to_fixed(through.blank, likelihood.exponent) : 0;
+      const Fixed<Real> on_label = owns ? to_fixed(through.label, likelihood.exponent) : 0;
+      table.add(i, slot, on_label);
+      const Fixed<Real> blanks = sum_over_warp(on_blank), labels = sum_over_warp(on_label);
+      if (lane == i) blank_sum = blanks, total = blanks + labels;
+      backward = backward * CtcPair<Weight>{state.blanks[i], emissions[i]};
+    }
+    if (lane < kCtcChunk) {
+      table.add(lane, table.slot_of(target.blank), blank_sum);
+      atomicAdd(state.totals + lane, total);
+    }
+  }
+
+  // For a warp: first every class's probability, then the few classes that have a posterior.
+  __device__ void write_row(int frame, T* gradient, Real factor) const {
+    const CtcFrameScale<Real> scale = state.scales[frame];
+    const T* scores = row(frame);
+    const auto probability = [&](T score) {
+      return quick_exp(scale.log_probability(Real(score), true));
+    };
+    if (problem.scores.normalize) {
+      map_row(gradient + table.first, scores + table.first, table.last - table.first,
+              [&](T score) { return T(factor * probability(score)); });
+    } else {
+      fill_row(gradient + table.first, table.last - table.first, T(Real(0)));
+    }
+    __syncwarp();
+    const Real total = Real(state.totals[frame]);
+    for (int slot = lane_index(); slot < table.slots; slot += kWarpSize) {
+      const Fixed<Real> sum = table.sums[frame * table.slots + slot];
+      if (sum == 0) continue;
+      const int own = table.classes[slot];
+      const Real posterior = Real(sum) / fmax(total, Real(sum));
+      gradient[own] =
+          T(factor * ((problem.scores.normalize ? probability(scores[own]) : 0) - posterior));
+    }
+  }
+};
+
+template <class T>
+__global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 8 ? 1 : 3)
+    ctc_gradient(const __grid_constant__ CtcGradientProblem problem, const GradientPlan plan) {
+  using Real = Accumulator<T>;
+  extern __shared__ __align__(16) char dynamic_shared[];
+  __shared__ ChunkState<Real> state;
+  const CtcScores& scores = problem.loss.scores;
+
+  // The last frames come first: the forward pass may have left them in the cache.
+  const unsigned block = gridDim.x - 1 - blockIdx.x, task = block / plan.ranges;
+  const int64_t sample = task % unsigned(scores.batch);
+  const int index = task / unsigned(scores.batch), first_frame = index * kCtcChunk;
+  const int first_class = block % plan.ranges * plan.range;
+  auto* sums = reinterpret_cast<Fixed<Real>*>(dynamic_shared);
+  const Chunk<T> chunk{problem.loss,
+                       problem.loss.targets.of(scores, sample),
+                       index,
+                       min(scores.frames(sample) - first_frame, kCtcChunk),
+                       problem.loss.likelihoods<Probability<Real>>()[sample],
+                       state,
+                       {sums, reinterpret_cast<int*>(sums + kCtcChunk * plan.slots), plan.slots,
+                        first_class, min(first_class + plan.range, scores.classes)}};
+  const Real factor = problem.factor<Real>(sample);
+  const bool is_nan = isnan(chunk.likelihood.mantissa);
+  const bool has_paths = chunk.frames > 0 && !is_nan && !chunk.likelihood.is_zero();
+  if (has_paths) chunk.sum_posteriors();
+
+  const int rows = min(scores.steps - first_frame, kCtcChunk);
+  for (int i = warp_index(); i < rows; i += plan.warps) {
+    T* gradient = problem.gradient.at<T>(first_frame + i, sample);
+    if (has_paths && i < chunk.frames) {
+      chunk.write_row(i, gradient, factor);
+    } else {
+      fill_row(gradient + first_class, chunk.table.last - first_class,
+               T(is_nan && i < chunk.frames ? chunk.likelihood.mantissa : 0));
+    }
+  }
+}
+
+}  // namespace
+
+void write_gradient(const CtcGradientProblem& problem, const GradientPlan& plan,
+                    cudaStream_t stream) {
+  const CtcScores& scores = problem.loss.scores;
+  const dim3 grid = blocks(scores.batch * ceil_div(scores.steps, kCtcChunk) * plan.ranges);
+  with_dtype(scores.dtype, [&]<class T>() {
+    launch(ctc_gradient<T>, {grid, unsigned(plan.warps * kWarpSize), plan.shared_bytes, stream},
+           problem, plan);
+  });
+}
+
+}  // namespace seqfuse::cuda::ctc

@@ -1,0 +1,172 @@
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include <algorithm>
+#include <limits>
+#include <vector>
+
+#include "args/ctc_backend.h"
+#include "core/integer.h"
+#include "cuda/common/upload.h"
+#include "cuda/ctc/kernels.h"
+#include "runtime/plan_hooks.h"
+
+namespace seqfuse::cuda::ctc {
+namespace {
+
+// One call's stream and temporary memory. Making it moves the views that are on the host.
+class Session {
+ public:
+  explicit Session(const args::CtcViews& views)
+      : device_(views.device()), guard_(device_), stream_(c10::cuda::getCurrentCUDAStream()) {
+    if (!views.on_host().empty()) upload_views(views.on_host());
+  }
+
+  cudaStream_t stream() const { return stream_; }
+
+  // One allocation for arrays of these sizes in bytes.
+  template <class... Sizes>
+  std::array<void*, sizeof...(Sizes)> allocate(Sizes... sizes) {
+    constexpr int64_t kAlignment = 256;
+    const int64_t total = (round_up(int64_t(sizes), kAlignment) + ...);
+    const auto bytes = at::TensorOptions(device_).dtype(at::kByte);
+    char* next = static_cast<char*>(held_.emplace_back(at::empty({total}, bytes)).data_ptr());
+    return {std::exchange(next, next + round_up(int64_t(sizes), kAlignment))...};
+  }
+
+ private:
+  // All in one upload, and each as int32 if its values allow.
+  void upload_views(const std::vector<args::CtcViews::HostView>& views) {
+    std::vector<int32_t> words;
+    std::vector<size_t> offsets;
+    for (const auto& [view, rows, columns] : views) {
+      std::vector<int64_t> values(rows * columns);
+      for (int64_t row = 0; row < rows; ++row) {
+        for (int64_t i = 0; i < columns; ++i) values[row * columns + i] = view->at(row, i);
+      }
+      const bool is_int64 = std::ranges::any_of(values, [](int64_t v) { return v != int32_t(v); });
+      offsets.push_back(words.size());
+      words.resize(words.size() + (is_int64 ? 2 * values.size() : round_up(values.size(), 2)));
+      if (is_int64) {
+        std::memcpy(words.data() + offsets.back(), values.data(), values.size() * sizeof(int64_t));
+      } else {
+        std::ranges::copy(values, words.data() + offsets.back());
+      }
+      *view = {nullptr, rows == 1 ? 0 : columns, 1, is_int64};
+    }
+    const size_t bytes = words.size() * sizeof(int32_t);
+    auto* uploaded = static_cast<int32_t*>(allocate(bytes)[0]);
+    upload(uploaded, words.data(), bytes, stream_);
+    for (size_t i = 0; i < views.size(); ++i) views[i].view->data = uploaded + offsets[i];
+  }
+
+  at::Device device_;
+  c10::cuda::CUDAGuard guard_;
+  cudaStream_t stream_;
+  c10::SmallVector<at::Tensor, 2> held_;
+};
+
+Shape shape_of(const CtcScores& scores, int width = 0) {
+  return {scores.batch, scores.steps, scores.classes, width, scores.dtype};
+}
+
+int real_bytes(const Shape& shape) { return std::max(size_of(shape.dtype), 4); }
+
+// A lattice that still lacks its memory.
+Lattice plan_lattice(const char* op, const Shape& shape, int directions, int weight_bytes) {
+  const SweepPlan plan =
+      plan_sweep(shape, directions, weight_bytes, device_limits(), plan_overrides(op));
+  report_plan(op, [&] { return describe(shape) + describe(plan); });
+  const int rows = ctc_chunks(shape.steps) * kCtcChunk;
+  const size_t edge_bytes = shape.batch * directions * (plan.strips - 1) * rows * weight_bytes;
+  return {plan, rows, nullptr, nullptr, edge_bytes};
+}
+
+int64_t emission_bytes(const Shape& shape, const Lattice& lattice) {
+  return shape.batch * lattice.rows * lattice.plan.columns * lattice.plan.weight_bytes;
+}
+
+struct Backend {
+  static void run(CtcLossProblem& problem, const args::CtcViews& views, void* loss) {
+    Session session(views);
+    const Shape shape = shape_of(problem.scores, problem.targets.width);
+    Lattice lattice =
+        plan_lattice("ctc_loss", shape, problem.saving ? 2 : 1, 2 * real_bytes(shape));
+    const auto [emissions, edges, losses, finished] =
+        session.allocate(emission_bytes(shape, lattice), lattice.edge_bytes + sizeof(unsigned),
+                         shape.batch * sizeof(double), sizeof(unsigned));
+    lattice.emissions = emissions;
+    lattice.edges = edges;
+    const LossScratch scratch{static_cast<double*>(losses), static_cast<unsigned*>(finished)};
+    fill_emissions(problem, lattice, scratch.finished, session.stream());
+    sweep_loss(problem, lattice, scratch, loss, session.stream());
+  }
+
+  static void run(CtcGradientProblem& problem, const args::CtcViews& views) {
+    const Session session(views);
+    const Shape shape = shape_of(problem.loss.scores, problem.loss.targets.width);
+    const GradientPlan plan = plan_gradient(shape, device_limits(), plan_overrides("ctc_loss"));
+    report_plan("ctc_loss_backward", [&] { return describe(shape) + describe(plan); });
+    write_gradient(problem, plan, session.stream());
+  }
+
+  static void run(CtcGreedyProblem& problem, const args::CtcViews& views) {
+    constexpr const char* kOp = "ctc_greedy_decode";
+    const Session session(views);
+    const Shape shape = shape_of(problem.scores);
+    const int lanes = plan_frame_lanes(shape, device_limits(), plan_overrides(kOp));
+    report_plan(kOp, [&] { return describe(shape) + "lanes=" + std::to_string(lanes); });
+    pick_best_classes(problem, lanes, session.stream());
+    collapse_best_paths(problem, session.stream());
+  }
+
+  static void run(CtcAlignProblem& problem, const args::CtcViews& views) {
+    Session session(views);
+    const Shape shape = shape_of(problem.scores, problem.targets.width);
+    Lattice lattice = plan_lattice("ctc_align", shape, 1, sizeof(double));
+    const auto [emissions, edges, scales, moves, is_aligned] = session.allocate(
+        emission_bytes(shape, lattice), lattice.edge_bytes + sizeof(unsigned),
+        shape.batch * shape.steps * 2 * real_bytes(shape),
+        shape.batch * ctc_chunks(shape.steps) * (shape.width + 1) * sizeof(CtcMoves),
+        shape.batch * sizeof(int));
+    lattice.emissions = emissions;
+    lattice.edges = edges;
+    const AlignScratch scratch{scales, static_cast<CtcMoves*>(moves),
+                               static_cast<int*>(is_aligned)};
+    fill_emissions(problem, lattice, scales, session.stream());
+    sweep_alignment(problem, lattice, scratch, session.stream());
+    trace_alignment(problem, scratch, session.stream());
+  }
+
+  static void run(CtcBeamProblem& problem, const args::CtcViews& views) {
+    constexpr const char* kOp = "ctc_beam_search";
+    Session session(views);
+    const Shape shape = shape_of(problem.scores);
+    const BeamPlan plan =
+        plan_beam(shape, problem.beam_width, device_limits(), plan_overrides(kOp));
+    report_plan(kOp, [&] { return describe(shape) + describe(plan); });
+    const int64_t frames = shape.batch * shape.steps;
+    const size_t offer_bytes =
+        shape.dtype == Dtype::kFloat64 ? sizeof(CtcOffer<double>) : sizeof(CtcOffer<float>);
+    const auto [scales, offers, nodes, state] =
+        session.allocate(frames * 2 * real_bytes(shape), frames * (plan.offered + 1) * offer_bytes,
+                         frames * problem.beam_width * sizeof(CtcNode),
+                         plan.state_is_shared ? 0 : shape.batch * plan.state_bytes);
+    const BeamScratch scratch{scales, offers, static_cast<CtcNode*>(nodes),
+                              static_cast<char*>(state)};
+    rank_classes(problem, plan, scratch, session.stream());
+    search_beams(problem, plan, scratch, session.stream());
+  }
+
+  static void run(EditDistanceProblem& problem, const args::CtcViews& views) {
+    Session session(views);
+    const auto [carries] = session.allocate(problem.batch * problem.b.capacity);
+    measure_edit_distance(problem, static_cast<int8_t*>(carries), session.stream());
+  }
+};
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(seqfuse, CUDA, m) { args::CtcKernels<Backend>::register_in(m); }
+
+}  // namespace seqfuse::cuda::ctc

@@ -1,0 +1,158 @@
+#include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <seqfuse/ctc.h>
+
+#include "args/ctc_backend.h"
+#include "autograd/ctc_composite.h"
+#include "ops/ctc_loss.h"
+
+namespace seqfuse {
+namespace {
+
+using at::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using SixTensors = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>;
+
+template <class Signature>
+auto find_operator(const char* name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
+}
+
+Tensor as_vector(const Tensor& lengths) {
+  return lengths.dim() == 1 ? lengths : lengths.reshape({-1});
+}
+
+// Lengths on the host tell how wide the lattice has to be, unless they are being traced.
+std::optional<int64_t> longest_if_known(const Tensor& lengths) {
+  if (!lengths.is_cpu() || at::isTensorSubclassLike(lengths)) return std::nullopt;
+  args::check_integral("ctc_loss", "target_lengths", lengths);
+  return args::longest_of(lengths);
+}
+
+// torch.func cannot enter a C++ autograd node, so it gets the composite twin.
+template <bool kComposite>
+Tensor loss_of_any_shape(const Tensor& log_probs, const Tensor& targets,
+                         const Tensor& input_lengths, const Tensor& target_lengths, int64_t blank,
+                         int64_t reduction, bool zero_infinity, bool normalize) {
+  TORCH_CHECK(log_probs.dim() == 2 || log_probs.dim() == 3, "ctc_loss: log_probs has shape ",
+              log_probs.sym_sizes(), ", but needs (T, N, C) or (T, C)");
+  const bool is_batched = log_probs.dim() == 3;
+  const Tensor scores = is_batched ? log_probs : log_probs.unsqueeze(1);
+  const Tensor frames = as_vector(input_lengths), counts = as_vector(target_lengths);
+  // One sequence's targets may be padded.
+  const Tensor labels = !is_batched && targets.dim() == 1 ? targets.unsqueeze(0) : targets;
+  Tensor loss = std::get<0>(ops::ctc_loss_forward(kComposite ? scores.detach() : scores, labels,
+                                                  frames, counts, blank, reduction, zero_infinity,
+                                                  normalize, longest_if_known(counts), false));
+  if constexpr (kComposite) {  // the kernels have checked the values
+    loss = autograd::composite_ctc_loss(scores, labels, frames, counts, blank, reduction,
+                                        zero_infinity, normalize);
+  }
+  return is_batched || loss.dim() == 0 ? loss : loss.squeeze(0);
+}
+
+template <class Result, class Tuple>
+Result to_struct(Tuple tuple) {
+  return std::apply([](auto&... fields) { return Result{std::move(fields)...}; }, tuple);
+}
+
+}  // namespace
+
+std::tuple<Tensor, Tensor> ops::ctc_loss_forward(const Tensor& log_probs, const Tensor& targets,
+                                                 const Tensor& input_lengths,
+                                                 const Tensor& target_lengths, int64_t blank,
+                                                 int64_t reduction, bool zero_infinity,
+                                                 bool normalize, std::optional<int64_t> longest,
+                                                 bool save) {
+  static const auto op = find_operator<decltype(ctc_loss_forward)>("seqfuse::_ctc_loss");
+  return op.call(log_probs, targets, input_lengths, target_lengths, blank, reduction, zero_infinity,
+                 normalize, longest, save);
+}
+
+Tensor ops::ctc_loss_backward(const Tensor& grad_output, const Tensor& workspace,
+                              const Tensor& log_probs, const Tensor& targets,
+                              const Tensor& input_lengths, const Tensor& target_lengths,
+                              int64_t blank, int64_t reduction, bool normalize,
+                              std::optional<int64_t> longest) {
+  static const auto op = find_operator<decltype(ctc_loss_backward)>("seqfuse::_ctc_loss_backward");
+  return op.call(grad_output, workspace, log_probs, targets, input_lengths, target_lengths, blank,
+                 reduction, normalize, longest);
+}
+
+Tensor ctc_loss(const Tensor& log_probs, const Tensor& targets, const Tensor& input_lengths,
+                const Tensor& target_lengths, const CTCLossOptions& options) {
+  static const auto op = find_operator<decltype(loss_of_any_shape<false>)>("seqfuse::ctc_loss");
+  return op.call(log_probs, targets, input_lengths, target_lengths, options.blank(),
+                 options.reduction(), options.zero_infinity(), options.normalize());
+}
+
+CTCGreedyResult ctc_greedy_decode(const Tensor& log_probs, const OptionalTensor& input_lengths,
+                                  const CTCPathOptions& options) {
+  static const auto op =
+      find_operator<SixTensors(const Tensor&, const OptionalTensor&, int64_t, bool)>(
+          "seqfuse::ctc_greedy_decode");
+  return to_struct<CTCGreedyResult>(
+      op.call(log_probs, input_lengths, options.blank(), options.normalize()));
+}
+
+CTCAlignment ctc_align(const Tensor& log_probs, const Tensor& targets, const Tensor& input_lengths,
+                       const Tensor& target_lengths, const CTCPathOptions& options) {
+  static const auto op =
+      find_operator<SixTensors(const Tensor&, const Tensor&, const Tensor&, const Tensor&, int64_t,
+                               bool)>("seqfuse::ctc_align");
+  return to_struct<CTCAlignment>(op.call(log_probs, targets, input_lengths, target_lengths,
+                                         options.blank(), options.normalize()));
+}
+
+CTCBeamResult ctc_beam_search(const Tensor& log_probs, const OptionalTensor& input_lengths,
+                              const CTCBeamOptions& options) {
+  static const auto op = find_operator<std::tuple<Tensor, Tensor, Tensor>(
+      const Tensor&, const OptionalTensor&, int64_t, int64_t, int64_t, bool)>(
+      "seqfuse::ctc_beam_search");
+  return to_struct<CTCBeamResult>(op.call(log_probs, input_lengths, options.blank(),
+                                          options.beam_width(), options.nbest(),
+                                          options.normalize()));
+}
+
+Tensor edit_distance(const Tensor& a, const Tensor& b, const Tensor& a_lengths,
+                     const Tensor& b_lengths) {
+  static const auto op = find_operator<decltype(edit_distance)>("seqfuse::edit_distance");
+  return op.call(a, b, a_lengths, b_lengths);
+}
+
+// Autocast has nothing to do: half scores are read as they are and give float32 results.
+TORCH_LIBRARY_FRAGMENT(seqfuse, m) {
+  m.def(
+      "ctc_loss(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, "
+      "int blank=0, int reduction=1, bool zero_infinity=False, bool normalize=True) -> Tensor");
+  m.def(
+      "_ctc_loss(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, "
+      "int blank, int reduction, bool zero_infinity, bool normalize, int? longest, bool save) "
+      "-> (Tensor, Tensor)");
+  m.def(
+      "_ctc_loss_backward(Tensor grad_output, Tensor workspace, Tensor log_probs, Tensor targets, "
+      "Tensor input_lengths, Tensor target_lengths, int blank, int reduction, bool normalize, "
+      "int? longest) -> Tensor");
+  m.def(
+      "ctc_greedy_decode(Tensor log_probs, Tensor? input_lengths=None, int blank=0, "
+      "bool normalize=True) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
+  m.def(
+      "ctc_align(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, "
+      "int blank=0, bool normalize=True) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
+  m.def(
+      "ctc_beam_search(Tensor log_probs, Tensor? input_lengths=None, int blank=0, "
+      "int beam_width=16, int nbest=1, bool normalize=True) -> (Tensor, Tensor, Tensor)");
+  m.def("edit_distance(Tensor a, Tensor b, Tensor a_lengths, Tensor b_lengths) -> Tensor");
+}
+
+TORCH_LIBRARY_IMPL(seqfuse, CompositeImplicitAutograd, m) {
+  m.impl("ctc_loss", TORCH_FN(loss_of_any_shape<false>));
+}
+
+TORCH_LIBRARY_IMPL(seqfuse, FuncTorchDynamicLayerFrontMode, m) {
+  m.impl("ctc_loss", TORCH_FN(loss_of_any_shape<true>));
+}
+
+TORCH_LIBRARY_IMPL(seqfuse, Meta, m) { args::CtcKernels<void>::register_in(m); }
+
+}  // namespace seqfuse

@@ -1,0 +1,23 @@
+// The two operators under seqfuse::ctc_loss, for a batch. ops/ctc.cpp has their schemas.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <tuple>
+
+namespace seqfuse::ops {
+
+// Returns the loss and the workspace, which the gradient can use only if `save` is set.
+std::tuple<at::Tensor, at::Tensor> ctc_loss_forward(
+    const at::Tensor& log_probs, const at::Tensor& targets, const at::Tensor& input_lengths,
+    const at::Tensor& target_lengths, int64_t blank, int64_t reduction, bool zero_infinity,
+    bool normalize, std::optional<int64_t> longest, bool save);
+
+at::Tensor ctc_loss_backward(const at::Tensor& grad_output, const at::Tensor& workspace,
+                             const at::Tensor& log_probs, const at::Tensor& targets,
+                             const at::Tensor& input_lengths, const at::Tensor& target_lengths,
+                             int64_t blank, int64_t reduction, bool normalize,
+                             std::optional<int64_t> longest);
+
+}  // namespace seqfuse::ops

@@ -1,0 +1,181 @@
+"""Connectionist temporal classification: the loss, forced alignment, decoding and edit distance.
+
+`log_probs` is `(T, N, C)`. Every function applies the log-softmax itself, unless `normalize=False`,
+so it takes logits or log-probabilities. Lengths are lists, or integer tensors on either device.
+Integer results are int64, padded with -1.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from seqfuse import _library  # noqa: F401  (registers the operators)
+
+Lengths = Tensor | Sequence[int] | int
+
+_REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
+_ctc_loss = torch.ops.seqfuse.ctc_loss.default
+
+
+class CTCGreedyResult(NamedTuple):
+    """What the best path spells. Token k lies on the frames `[starts[k], ends[k])`."""
+
+    tokens: Tensor  # (N, T)
+    lengths: Tensor  # (N,)
+    score: Tensor  # (N,), the path's log-probability
+    starts: Tensor  # (N, T)
+    ends: Tensor  # (N, T)
+    confidences: Tensor  # (N, T), a token's mean probability over its frames
+
+
+class CTCBeamResult(NamedTuple):
+    """The most probable transcriptions, best first."""
+
+    tokens: Tensor  # (N, nbest, T)
+    lengths: Tensor  # (N, nbest)
+    scores: Tensor  # (N, nbest), log-probabilities
+
+
+class CTCAlignment(NamedTuple):
+    """The best path that spells the target. Token k lies on the frames `[starts[k], ends[k])`."""
+
+    path: Tensor  # (N, T), each frame's class
+    frame_scores: Tensor  # (N, T), and its log-probability
+    score: Tensor  # (N,), -inf if the target cannot fit
+    starts: Tensor  # (N, S)
+    ends: Tensor  # (N, S)
+    confidences: Tensor  # (N, S), a token's mean probability over its frames
+
+
+def _integers(values: Lengths, beside: Tensor) -> Tensor:
+    """`values` as a tensor on a device that an operator on `beside` can read."""
+    if not isinstance(values, Tensor):
+        is_empty = isinstance(values, Sequence) and not values
+        values = torch.tensor(values, dtype=torch.int64 if is_empty else None, device="cpu")
+    if torch.compiler.is_compiling():  # a traced operator's tensors must all be on one device
+        return values.to(beside.device, non_blocking=not beside.is_cpu)
+    return values.cpu() if beside.is_cpu else values
+
+
+def ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Lengths,
+    target_lengths: Lengths,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+    *,
+    normalize: bool = True,
+) -> Tensor:
+    """`F.ctc_loss` fused with the log-softmax: exact on long inputs, and repeatable.
+
+    Args:
+        log_probs: `(T, N, C)` or `(T, C)`. Half input gives a float32 loss.
+        targets: padded, `(N, S)`, or concatenated.
+        input_lengths: each sample's frames. Later frames are ignored and get gradient 0.
+        target_lengths: each sample's labels.
+        blank: the blank's class, which no label may equal.
+        reduction: `"none"`, `"sum"`, or `"mean"`, the mean of `loss / max(target length, 1)`.
+        zero_infinity: whether a target that cannot fit has loss 0 rather than inf.
+        normalize: if false, the scores are used as they are, and the gradient is minus the
+            posterior.
+    """
+    if reduction not in _REDUCTIONS:
+        raise ValueError(f"ctc_loss: reduction is {reduction!r}, but needs none, mean or sum")
+    loss: Tensor = _ctc_loss(
+        log_probs,
+        _integers(targets, log_probs),
+        _integers(input_lengths, log_probs),
+        _integers(target_lengths, log_probs),
+        blank,
+        _REDUCTIONS[reduction],
+        zero_infinity,
+        normalize,
+    )
+    return loss
+
+
+class CTCLoss(nn.CTCLoss):
+    """`ctc_loss` as a module."""
+
+    def __init__(
+        self,
+        blank: int = 0,
+        reduction: str = "mean",
+        zero_infinity: bool = False,
+        *,
+        normalize: bool = True,
+    ) -> None:
+        super().__init__(blank, reduction, zero_infinity)
+        self.normalize = normalize
+
+    def forward(
+        self, log_probs: Tensor, targets: Tensor, input_lengths: Lengths, target_lengths: Lengths
+    ) -> Tensor:
+        return ctc_loss(
+            log_probs,
+            targets,
+            input_lengths,
+            target_lengths,
+            self.blank,
+            self.reduction,
+            self.zero_infinity,
+            normalize=self.normalize,
+        )
+
+
+def ctc_greedy_decode(
+    log_probs: Tensor,
+    input_lengths: Lengths | None = None,
+    blank: int = 0,
+    *,
+    normalize: bool = True,
+) -> CTCGreedyResult:
+    """Takes each frame's best class, the lowest of equals, then drops repeats and blanks."""
+    lengths = None if input_lengths is None else _integers(input_lengths, log_probs)
+    return CTCGreedyResult(
+        *torch.ops.seqfuse.ctc_greedy_decode(log_probs, lengths, blank, normalize)
+    )
+
+
+def ctc_beam_search(
+    log_probs: Tensor,
+    input_lengths: Lengths | None = None,
+    blank: int = 0,
+    *,
+    beam_width: int = 16,
+    nbest: int = 1,
+    normalize: bool = True,
+) -> CTCBeamResult:
+    """Prefix beam search, which keeps the `beam_width` most probable prefixes after each frame.
+
+    Where fewer than `nbest` transcriptions are possible, the rest have length 0 and score -inf.
+    """
+    lengths = None if input_lengths is None else _integers(input_lengths, log_probs)
+    return CTCBeamResult(
+        *torch.ops.seqfuse.ctc_beam_search(log_probs, lengths, blank, beam_width, nbest, normalize)
+    )
+
+
+def ctc_align(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Lengths,
+    target_lengths: Lengths,
+    blank: int = 0,
+    *,
+    normalize: bool = True,
+) -> CTCAlignment:
+    """Forced alignment: the most probable path that spells each of the padded `(N, S)` targets."""
+    integers = [_integers(values, log_probs) for values in (targets, input_lengths, target_lengths)]
+    return CTCAlignment(*torch.ops.seqfuse.ctc_align(log_probs, *integers, blank, normalize))
+
+
+def edit_distance(a: Tensor, b: Tensor, a_lengths: Lengths, b_lengths: Lengths) -> Tensor:
+    """The Levenshtein distance between the rows of two padded integer tensors, on `a`'s device."""
+    integers = [_integers(values, a) for values in (b, a_lengths, b_lengths)]
+    distances: Tensor = torch.ops.seqfuse.edit_distance(a, *integers)
+    return distances
