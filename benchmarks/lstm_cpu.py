@@ -4,6 +4,7 @@ The named shapes have their batch capped at 16, and are cut to 32 steps unless -
 which takes a quarter of an hour on one core. Stock gets ragged batches packed.
 """
 
+import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -35,7 +36,7 @@ STREAMING = [(batch, hidden) for hidden in (64, 256, 1024) for batch in (1, 8, 3
 
 def draw_shape(generator: random.Random) -> LstmShape:
     def spread(most: int, least: int = 1) -> int:
-        return round(least * (most / least) ** generator.random())
+        return round(least * math.pow(most / least, generator.random()))
 
     sizes = spread(300), spread(64), spread(1024, 4), spread(768, 8)
     return LstmShape(*sizes, generator.randint(1, 2), generator.randint(1, 2))

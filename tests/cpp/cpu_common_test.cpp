@@ -71,8 +71,8 @@ class Simd : public testing::TestWithParam<Isa> {
   // Every 16-bit value, and the floats on and beside the midpoint to its successor.
   template <class Half>
   void expect_exact_conversions(Dtype dtype) {
-    std::vector<Half> halves;
-    for (int bits = 0; bits < 1 << 16; ++bits) halves.emplace_back(bits, Half::from_bits());
+    std::vector<Half> halves(1 << 16);
+    for (int bits = 0; bits < 1 << 16; ++bits) halves[bits] = Half(bits, Half::from_bits());
     std::vector<float> floats(halves.size());
     with_isa(GetParam(), [&]<Isa isa>() {
       probe::load_all<isa>(dtype, halves.data(), floats.data(), std::ssize(halves));

@@ -1,8 +1,10 @@
 #include "cpu/common/team.h"
 
-#include <omp.h>
-
 #include <thread>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
 
 namespace seqfuse::cpu {
 namespace {
@@ -25,6 +27,7 @@ bool run_together(int size, Callback<int> body) {
     return true;
   }
   bool granted = false;
+#ifdef _OPENMP
   // No num_threads clause: libgomp ends and restarts its threads when the team's size changes.
 #pragma omp parallel
   {
@@ -34,6 +37,7 @@ bool run_together(int size, Callback<int> body) {
       body(rank);
     }
   }
+#endif
   return granted;
 }
 

@@ -8,9 +8,10 @@
 namespace seqfuse::cpu::lstm {
 namespace {
 
-// A tile's sums stay in registers: 24 of AVX-512's 32, or 12 of 16.
+// A tile's sums stay in registers, beside a row of the right operand and one factor of the left.
 constexpr int kTileRows = 6;
-constexpr int kTileSums = kIsa == Isa::kAvx512 ? 24 : 12;
+constexpr int kRegisters = kIsa == Isa::kAvx512 ? 32 : 16;
+// Longer runs are 2% faster than runs that fit the L1 cache; this much fits any L2 cache.
 constexpr int64_t kMostDepth = 512;
 
 template <class Real>
@@ -20,7 +21,8 @@ struct Tile {
   const Real* right;
   int64_t depth;
   Matrix<Real> out, addend;
-  // A share of the right operand's next piece, to be fetched into the L2 cache meanwhile.
+  // A share of the right operand's next piece, to be fetched into the L2 cache meanwhile. An
+  // integer, because after the last piece it points outside the operand.
   uintptr_t ahead;
   int64_t ahead_step;
 };
@@ -38,10 +40,9 @@ void multiply_tile(const Tile<Real>& tile) {
 #pragma GCC unroll 2
   for (int64_t k = tile.depth; k > 0; --k) {
     if constexpr (rows > 3) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead), 0, 2);
-      if constexpr (kIsa == Isa::kAvx512) {
-        __builtin_prefetch(reinterpret_cast<const void*>(ahead + 64), 0, 2);
-      }
+      __builtin_prefetch(bit_cast<const void*>(ahead), 0, 2);
+      if constexpr (kIsa == Isa::kAvx512)
+        __builtin_prefetch(bit_cast<const void*>(ahead + 64), 0, 2);
       ahead += ahead_step;
     }
     SEQFUSE_UNROLL for (int r = 0; r < rows; ++r) {
@@ -68,7 +69,7 @@ void multiply_tile(const Tile<Real>& tile) {
 // Up to a panel's width, in two halves if there are not registers enough.
 template <class Real, int rows, int vectors>
 void multiply_across(const Tile<Real>& tile) {
-  if constexpr (rows * vectors + vectors + 1 <= kTileSums * 4 / 3) {
+  if constexpr (rows * vectors + vectors + 1 <= kRegisters) {
     multiply_tile<Real, rows, vectors>(tile);
   } else {
     multiply_tile<Real, rows, 2>(tile);
