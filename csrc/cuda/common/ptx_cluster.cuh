@@ -33,15 +33,12 @@ __device__ inline void expect_bytes(uint32_t barrier, uint32_t bytes) {
                : "memory");
 }
 
-// Waits a while for the phase of that parity to end, and tells whether it has.
-__device__ inline bool phase_ended(uint32_t barrier, uint32_t parity) {
-  uint32_t ended;
+__device__ inline void await_phase(uint32_t barrier, uint32_t parity) {
   asm volatile(
-      "{.reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p;}"
-      : "=r"(ended)
-      : "r"(barrier), "r"(parity)
+      "{.reg .pred ended; again: mbarrier.try_wait.parity.shared.b64 ended, [%0], %1;"
+      " @!ended bra again;}" ::"r"(barrier),
+      "r"(parity)
       : "memory");
-  return ended != 0;
 }
 
 // Stores into a block of the cluster, and counts the 16 bytes on a barrier of that block.

@@ -1,0 +1,94 @@
+#include "cuda/lstm/context.h"
+
+#include <stdexcept>
+#include <string>
+
+#include "cuda/common/launch.cuh"
+
+namespace seqfuse::cuda::lstm {
+namespace {
+
+void check_blas(cublasStatus_t status) {
+  if (status == CUBLAS_STATUS_SUCCESS) return;
+  throw std::runtime_error(std::string("lstm: cuBLAS error: ") + cublasGetStatusString(status));
+}
+
+cudaDataType blas_type(Dtype dtype) {
+  if (dtype == Dtype::kFloat16) return CUDA_R_16F;
+  if (dtype == Dtype::kBFloat16) return CUDA_R_16BF;
+  return dtype == Dtype::kFloat32 ? CUDA_R_32F : CUDA_R_64F;
+}
+
+// The handle is this thread's own, and its mode follows PyTorch's switch for matmul, not for RNNs.
+class StrictMathMode {
+ public:
+  explicit StrictMathMode(cublasHandle_t blas) : blas_(blas) {
+    check_blas(cublasGetMathMode(blas, &before_));
+    check_blas(cublasSetMathMode(blas, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
+  }
+  StrictMathMode(const StrictMathMode&) = delete;
+  StrictMathMode& operator=(const StrictMathMode&) = delete;
+  ~StrictMathMode() { cublasSetMathMode(blas_, before_); }
+
+ private:
+  cublasHandle_t blas_;
+  cublasMath_t before_ = CUBLAS_DEFAULT_MATH;
+};
+
+// A matrix, and the distance to the next one of its batch.
+struct Operand {
+  Matrix matrix;
+  int64_t batch_stride = 0;
+
+  bool is_transposed() const { return matrix.column_stride != 1; }
+  cublasOperation_t operation() const { return is_transposed() ? CUBLAS_OP_T : CUBLAS_OP_N; }
+  int64_t leading() const { return is_transposed() ? matrix.column_stride : matrix.row_stride; }
+};
+
+// cuBLAS counts columns first, so it computes the transpose: the operands change places.
+void gemm(const Context& context, const Operand& result, const Operand& left, const Operand& right,
+          int count, bool accumulates) {
+  const Dtype dtype = left.matrix.dtype;
+  const bool is_double = dtype == Dtype::kFloat64;
+  const float floats[] = {0, 1};
+  const double doubles[] = {0, 1};
+  const auto scalar = [&](int value) -> const void* {
+    return is_double ? static_cast<const void*>(&doubles[value]) : &floats[value];
+  };
+  cublasComputeType_t compute = is_double ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F;
+  if (dtype == Dtype::kFloat32 && context.allows_tf32) compute = CUBLAS_COMPUTE_32F_FAST_TF32;
+
+  const StrictMathMode mode(context.blas);
+  check_blas(cublasGemmStridedBatchedEx_64(
+      context.blas, right.operation(), left.operation(), result.matrix.columns, result.matrix.rows,
+      left.matrix.columns, scalar(1), right.matrix.data, blas_type(dtype), right.leading(),
+      right.batch_stride, left.matrix.data, blas_type(dtype), left.leading(), left.batch_stride,
+      scalar(accumulates), result.matrix.data, blas_type(result.matrix.dtype), result.leading(),
+      result.batch_stride, count, compute, CUBLAS_GEMM_DEFAULT));
+}
+
+}  // namespace
+
+void Context::clear(void* data, int64_t bytes) const {
+  check(cudaMemsetAsync(data, 0, bytes, stream));
+}
+
+void Context::multiply(const Matrix& result, const Matrix& left, const Matrix& right) const {
+  if (result.rows == 0) return;
+  if (left.columns == 0)
+    return clear(result.data, result.rows * result.columns * size_of(result.dtype));
+  gemm(*this, {result}, {left}, {right}, 1, /*accumulates=*/false);
+}
+
+void Context::multiply(const StepProduct& product, int64_t rows) const {
+  const auto first_band = [&](const Matrix& matrix) {
+    const Matrix band = matrix.row_band(0, product.directions);
+    return Operand{band, band.rows * band.row_stride};
+  };
+  Operand result = first_band(product.result), weight = first_band(product.weight);
+  result.matrix.rows = rows;
+  if (product.transposes_weight) weight.matrix = weight.matrix.transposed();
+  gemm(*this, result, first_band(product.left), weight, product.directions, product.accumulates);
+}
+
+}  // namespace seqfuse::cuda::lstm

@@ -1,0 +1,202 @@
+#include "cuda/lstm/layer.h"
+
+#include <algorithm>
+
+#include "core/integer.h"
+#include "cuda/lstm/staging.h"
+#include "cuda/lstm/strategies.h"
+
+namespace seqfuse::cuda::lstm {
+namespace {
+
+constexpr int kAlignment = 16;  // bytes: cuBLAS's fast kernels need it of every row
+
+int64_t padded_features(const Layer& layer) {
+  return round_up(std::max<int64_t>(layer.input.columns, 1), 8);
+}
+
+// Pairs parameters, or their gradients, with work matrices that stack both directions.
+class WeightCopies {
+ public:
+  WeightCopies(const std::array<Parameters, 2>& parameters, int directions)
+      : parameters_(parameters), directions_(directions) {}
+
+  void add(Matrix Parameters::*which, const Matrix& staged) {
+    for (int direction = 0; staged.data != nullptr && direction < directions_; ++direction) {
+      copies_.push_back({parameters_.at(direction).*which, staged.row_band(direction, directions_),
+                         /*has_gates=*/which != &Parameters::projection});
+    }
+  }
+
+  std::span<const WeightCopy> all() const { return copies_; }
+
+ private:
+  const std::array<Parameters, 2>& parameters_;
+  int directions_;
+  std::vector<WeightCopy> copies_;
+};
+
+struct StagedWeights {
+  Matrix input, hidden, projection;
+
+  StagedWeights(const Context& context, const Layer& layer, Dtype dtype, bool with_input) {
+    const Recurrence& pass = layer.recurrence;
+    if (with_input) input = context.matrix(dtype, pass.gates.columns, padded_features(layer));
+    hidden = context.matrix(dtype, pass.gates.columns, pass.padded_outputs);
+    if (layer.parameters[0].projection.data == nullptr) return;
+    projection = context.matrix(dtype, pass.directions * pass.padded_outputs, pass.padded_hidden);
+  }
+
+  WeightCopies paired_with(const std::array<Parameters, 2>& parameters, int directions) const {
+    WeightCopies copies(parameters, directions);
+    copies.add(&Parameters::input, input);
+    copies.add(&Parameters::hidden, hidden);
+    copies.add(&Parameters::projection, projection);
+    return copies;
+  }
+};
+
+// How the caller's input, and its gradient, are indexed.
+Batch frames_of(const Layer& layer) {
+  const Recurrence& pass = layer.recurrence;
+  return pass.batch.packed ? Batch{pass.gates.rows, 1} : pass.batch;
+}
+
+// The frames themselves if they can stand for a work matrix, and otherwise an absent one.
+Matrix as_rows(const Layer& layer, const Array3& frames) {
+  const Batch batch = frames_of(layer);
+  const bool is_dense = frames.column_stride == 1 &&
+                        (batch.size == 1 || frames.sequence_stride == frames.columns) &&
+                        (batch.steps == 1 || frames.outer_stride == batch.size * frames.columns);
+  if (!is_dense || batch.offsets != nullptr || frames.columns != padded_features(layer) ||
+      reinterpret_cast<uintptr_t>(frames.data) % kAlignment != 0) {
+    return {};
+  }
+  return {frames.data, frames.dtype, layer.recurrence.gates.rows, frames.columns, frames.columns};
+}
+
+Matrix input_rows(const Context& context, const Layer& layer) {
+  const Recurrence& pass = layer.recurrence;
+  Matrix rows = as_rows(layer, layer.input);
+  // Padding may hold NaN, so it is always replaced.
+  if (rows.data == nullptr || rows.dtype != pass.dtype || frames_of(layer).lengths != nullptr) {
+    rows = context.matrix(pass.dtype, pass.gates.rows, padded_features(layer));
+    gather_frames(frames_of(layer), layer.input, rows, context.stream);
+  }
+  return rows;
+}
+
+void compute_input_gradient(const Context& context, const Layer& layer, const Backward& pass,
+                            const Matrix& weight, const Array3& grad_input) {
+  const Matrix direct = as_rows(layer, grad_input);
+  if (direct.data != nullptr &&
+      (direct.dtype == pass.dtype || direct.dtype == accumulator_of(pass.dtype))) {
+    return context.multiply(direct, pass.grad_gates, weight);
+  }
+  const Matrix rows = context.matrix(pass.dtype, pass.gates.rows, weight.columns);
+  context.multiply(rows, pass.grad_gates, weight);
+  scatter_frames(frames_of(layer), rows, grad_input, context.stream);
+}
+
+// As one column. A tall matrix is summed in bands first, so that the whole GPU reads it.
+Matrix sum_rows(const Context& context, Matrix matrix) {
+  constexpr int64_t kBandRows = 512, kMostBands = 256;
+  do {
+    const int64_t bands = std::clamp<int64_t>(matrix.rows / kBandRows, 1, kMostBands);
+    const Matrix sums = context.matrix(accumulator_of(matrix.dtype), bands, matrix.columns);
+    sum_bands(matrix, sums, context.stream);
+    matrix = sums;
+  } while (matrix.rows > 1);
+  return matrix.transposed();
+}
+
+void compute_weight_gradients(const Context& context, const Layer& layer, const Backward& pass,
+                              const StagedWeights& staged, const Matrix& bias_rows,
+                              const Gradients& gradients) {
+  context.multiply(staged.input, pass.grad_gates.transposed(), input_rows(context, layer));
+  for (int direction = 0; direction < pass.directions; ++direction) {
+    context.multiply(staged.hidden.row_band(direction, pass.directions),
+                     pass.grad_gates.column_band(direction, pass.directions).transposed(),
+                     pass.hidden_before.column_band(direction, pass.directions));
+  }
+  WeightCopies copies = staged.paired_with(gradients.parameters, pass.directions);
+  if (gradients.parameters[0].input_bias.data != nullptr) {
+    const Matrix grad_bias = sum_rows(context, bias_rows);
+    copies.add(&Parameters::input_bias, grad_bias);
+    copies.add(&Parameters::hidden_bias, grad_bias);
+  }
+  unstage_weights(copies.all(), context.stream);
+}
+
+// The pass's own type if all the weights have it, which spares bytes and rounds only once.
+Dtype staged_gradient_type(const Layer& layer) {
+  const Dtype dtype = layer.recurrence.dtype;
+  for (int direction = 0; direction < layer.recurrence.directions; ++direction) {
+    const Parameters& own = layer.parameters.at(direction);
+    for (const Matrix* weight : {&own.input, &own.hidden, &own.projection}) {
+      if (weight->data != nullptr && weight->dtype != dtype) return accumulator_of(dtype);
+    }
+  }
+  return dtype;
+}
+
+}  // namespace
+
+void run_forward(const Context& context, const Plan& plan, const Layer& layer, const Matrix& output,
+                 const State& final) {
+  Forward pass{layer.recurrence, /*biases=*/{}, output, final};
+  const StagedWeights weights(context, layer, pass.dtype, /*with_input=*/true);
+  pass.weight = weights.hidden;
+  pass.projection = weights.projection;
+  WeightCopies copies = weights.paired_with(layer.parameters, pass.directions);
+  if (layer.parameters[0].input_bias.data != nullptr) {
+    pass.biases = context.matrix(accumulator_of(pass.dtype), 2 * pass.gates.columns, 1);
+    copies.add(&Parameters::input_bias, pass.biases.row_band(0, 2));
+    copies.add(&Parameters::hidden_bias, pass.biases.row_band(1, 2));
+  }
+  stage_weights(copies.all(), context.stream);
+
+  if (pass.gates.data == nullptr) {
+    pass.gates = context.matrix(pass.dtype, pass.gates.rows, pass.gates.columns);
+  }
+  context.multiply(pass.gates, input_rows(context, layer), weights.input.transposed());
+  clear_padding_frames(pass.batch, output, context.stream);
+  if (plan.kernel == nullptr || !run_persistent(context, plan, pass)) {
+    run_stepwise(context, pass, layer.active_slots);
+  }
+}
+
+void run_backward(const Context& context, const Plan& plan, const Layer& layer,
+                  const Matrix& grad_output, const State& grad_final, const Gradients& gradients) {
+  const bool trains_input = gradients.input.data != nullptr;
+  const bool trains_weights = gradients.parameters[0].hidden.data != nullptr;
+  Backward pass{layer.recurrence, grad_output, grad_final, gradients.initial, {}, {}};
+  const StagedWeights weights(context, layer, pass.dtype, trains_input);
+  pass.weight = weights.hidden;
+  pass.projection = weights.projection;
+  stage_weights(weights.paired_with(layer.parameters, pass.directions).all(), context.stream);
+
+  pass.grad_gates = context.matrix(pass.dtype, pass.gates.rows, pass.gates.columns);
+  std::optional<StagedWeights> grad_weights;
+  if (trains_weights) {
+    grad_weights.emplace(context, layer, staged_gradient_type(layer), /*with_input=*/true);
+    pass.hidden_before =
+        context.matrix(pass.dtype, pass.gates.rows, pass.directions * pass.padded_outputs);
+  }
+  clear_padding_rows(pass.batch, pass.grad_gates, context.stream);
+  clear_padding_rows(pass.batch, pass.hidden_before, context.stream);
+
+  std::optional<Matrix> bias_rows;
+  if (plan.kernel != nullptr) bias_rows = run_persistent(context, plan, pass);
+  if (!bias_rows) {
+    run_stepwise(context, pass, layer.active_slots,
+                 grad_weights ? grad_weights->projection : Matrix{});
+  }
+  if (trains_input) compute_input_gradient(context, layer, pass, weights.input, gradients.input);
+  if (grad_weights) {
+    compute_weight_gradients(context, layer, pass, *grad_weights,
+                             bias_rows.value_or(pass.grad_gates), gradients);
+  }
+}
+
+}  // namespace seqfuse::cuda::lstm

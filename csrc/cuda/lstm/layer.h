@@ -1,0 +1,37 @@
+// One layer on a GPU: a product for all inputs, the recurrence, and the products for the gradients.
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "cuda/lstm/context.h"
+#include "cuda/lstm/plan.h"
+
+namespace seqfuse::cuda::lstm {
+
+// One direction's parameters, or their gradients, in PyTorch's shapes. A bias is one column.
+struct Parameters {
+  Matrix input, hidden, input_bias, hidden_bias, projection;
+};
+
+struct Layer {
+  Recurrence recurrence;  // all but its weights, and its gates unless they are saved
+  Array3 input;           // if packed: [frame][0][column]
+  std::array<Parameters, 2> parameters;
+  std::vector<int64_t> active_slots;  // in each step, if the host knows the lengths
+};
+
+// Those that are absent are not needed.
+struct Gradients {
+  Array3 input;  // contiguous
+  State initial;
+  std::array<Parameters, 2> parameters;
+};
+
+void run_forward(const Context& context, const Plan& plan, const Layer& layer, const Matrix& output,
+                 const State& final);
+
+void run_backward(const Context& context, const Plan& plan, const Layer& layer,
+                  const Matrix& grad_output, const State& grad_final, const Gradients& gradients);
+
+}  // namespace seqfuse::cuda::lstm

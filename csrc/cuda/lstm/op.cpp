@@ -1,0 +1,152 @@
+// The LSTM's CUDA backend: turns tensors into views, plans a pass and runs it.
+#include <ATen/Context.h>
+#include <ATen/cuda/CUDAContextLight.h>
+#include <ATen/ops/argsort.h>
+#include <ATen/ops/empty.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include <map>
+#include <mutex>
+
+#include "args/common.h"
+#include "args/lstm_backend.h"
+#include "cuda/lstm/host_lengths.h"
+#include "runtime/plan_hooks.h"
+
+namespace seqfuse::cuda::lstm {
+namespace {
+
+// A vector is one column; the leading axes of a contiguous tensor are all rows.
+Matrix matrix_of(const at::Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  const int64_t columns = tensor.dim() == 1 ? 1 : tensor.size(-1);
+  Matrix matrix{tensor.data_ptr(), args::dtype_of(tensor), tensor.size(0), columns,
+                tensor.stride(0)};
+  if (tensor.dim() == 2) matrix.column_stride = tensor.stride(1);
+  if (tensor.dim() == 3) {
+    matrix.rows *= tensor.size(1);
+    matrix.row_stride = columns;
+  }
+  return matrix;
+}
+
+Array3 array_of(const at::Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  return {tensor.data_ptr(), args::dtype_of(tensor), tensor.size(-1),
+          tensor.stride(0),  tensor.stride(-2),      tensor.stride(-1)};
+}
+
+std::array<Parameters, 2> parameters_of(const std::array<args::LstmWeights, 2>& weights) {
+  const auto one = [](const args::LstmWeights& own) -> Parameters {
+    return {matrix_of(own.input), matrix_of(own.hidden), matrix_of(own.input_bias),
+            matrix_of(own.hidden_bias), matrix_of(own.projection)};
+  };
+  return {one(weights[0]), one(weights[1])};
+}
+
+std::span<const int64_t> values_of(const at::Tensor& tensor) {
+  return {tensor.const_data_ptr<int64_t>(), size_t(tensor.numel())};
+}
+
+Device device_facts(at::DeviceIndex index) {
+  static std::mutex mutex;
+  static std::map<at::DeviceIndex, Device> known;
+  const std::lock_guard lock(mutex);
+  if (const auto found = known.find(index); found != known.end()) return found->second;
+  Device device{device_limits()};
+  for (int size = 2; device.limits.architecture >= 90 && size <= kLargestCluster; ++size) {
+    device.resident_clusters.at(size) = resident_clusters(size);
+  }
+  return known[index] = device;
+}
+
+// One pass over a layer. It owns the temporaries, which the allocator frees in stream order.
+class Call {
+ public:
+  Call(const args::LstmLayer& given, Pass pass, const at::Tensor& gates, const at::Tensor& cells)
+      : context{c10::cuda::getCurrentCUDAStream(), at::cuda::getCurrentCUDABlasHandle(),
+                at::globalContext().allowTF32CuDNN(at::Float32Op::RNN),
+                [this, options = given.input.options().dtype(at::kByte)](int64_t bytes) {
+                  return keep(at::empty({std::max<int64_t>(bytes, 1)}, options));
+                }} {
+    describe_layer(given, gates, cells);
+    const Dtype dtype = layer.recurrence.dtype;
+    const Problem problem{pass,        dtype,       context.allows_tf32,   given.has_projection(),
+                          given.steps, given.batch, given.padded_hidden(), int(given.directions)};
+    plan = choose_plan(problem, device_facts(given.input.device().index()),
+                       persistent_kernels(pass, dtype), plan_overrides("lstm"));
+    report_plan("lstm", [&] { return describe(problem, plan); });
+    describe_batch(given);
+  }
+
+  void* keep(at::Tensor tensor) { return kept_.emplace_back(std::move(tensor)).data_ptr(); }
+
+  Context context;
+  Layer layer{};
+  Plan plan;
+
+ private:
+  void describe_layer(const args::LstmLayer& given, const at::Tensor& gates,
+                      const at::Tensor& cells) {
+    Recurrence& pass = layer.recurrence;
+    pass.dtype = args::dtype_of(given.dtype);
+    pass.directions = int(given.directions);
+    pass.reverse = given.reverse;
+    pass.hidden = given.hidden;
+    pass.padded_hidden = given.padded_hidden();
+    pass.outputs = given.outputs;
+    pass.padded_outputs = round_up(given.outputs, 16);
+    pass.initial = {array_of(given.h_0), array_of(given.c_0)};
+    const int64_t width = given.directions * pass.padded_hidden;
+    const bool saved = gates.numel() > 0;
+    pass.gates = {saved ? gates.data_ptr() : nullptr, pass.dtype, given.frames, 4 * width,
+                  4 * width};
+    if (saved) pass.cells = matrix_of(cells);
+    layer.input = array_of(given.input);
+    layer.parameters = parameters_of(given.weights);
+  }
+
+  void describe_batch(const args::LstmLayer& given) {
+    Batch& batch = layer.recurrence.batch;
+    batch = {given.steps, given.batch};
+    if (given.resets.defined()) {
+      batch.resets = static_cast<const bool*>(keep(given.resets.contiguous()));
+    }
+    if (given.is_packed()) return apply_batch_sizes(context, values_of(given.batch_sizes), layer);
+    if (!given.lengths.defined()) return;
+    if (given.lengths.is_cpu()) return apply_lengths(context, values_of(given.lengths), layer);
+    batch.lengths = given.lengths.const_data_ptr<int64_t>();
+    // A team's short tiles end early. With one tile a team, the longest sets the time anyway.
+    if (plan.tiles > 1) {
+      batch.order = static_cast<const int64_t*>(
+          keep(at::argsort(given.lengths, /*stable=*/true, 0, /*descending=*/true)));
+    }
+  }
+
+  std::vector<at::Tensor> kept_;
+};
+
+void forward(const args::LstmLayer& given, const args::LstmOutputs& outputs) {
+  Call call(given, Pass::kForward, outputs.gates, outputs.cells);
+  run_forward(call.context, call.plan, call.layer, matrix_of(outputs.output),
+              {array_of(outputs.h_n), array_of(outputs.c_n)});
+}
+
+void backward(const args::LstmLayer& given, const args::LstmUpstream& upstream,
+              const args::LstmGradients& gradients) {
+  Call call(given, Pass::kBackward, upstream.gates, upstream.cells);
+  const at::Tensor grad_output =
+      upstream.grad_output.defined() ? upstream.grad_output.contiguous() : at::Tensor();
+  run_backward(call.context, call.plan, call.layer, matrix_of(grad_output),
+               {array_of(upstream.grad_h_n), array_of(upstream.grad_c_n)},
+               {array_of(gradients.input),
+                {array_of(gradients.h_0), array_of(gradients.c_0)},
+                parameters_of(gradients.weights)});
+}
+
+TORCH_LIBRARY_IMPL(seqfuse, CUDA, library) {
+  args::register_lstm_backend<forward, backward>(library);
+}
+
+}  // namespace
+}  // namespace seqfuse::cuda::lstm

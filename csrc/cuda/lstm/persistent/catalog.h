@@ -1,0 +1,42 @@
+// The persistent kernels, as the planner sees them.
+//
+// One launch runs all the steps of a layer. A team of blocks owns one direction of a few tiles of
+// 8 sequences. Each of its blocks keeps the recurrent weights of its own hidden units in registers,
+// and the blocks exchange their results once a step and tile. Teams never wait for each other.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "core/dtype.h"
+
+namespace seqfuse::cuda::lstm {
+
+constexpr int kTile = 8;
+constexpr int kLargestCluster = 16;
+
+enum class Pass : uint8_t { kForward, kBackward };
+
+enum class Exchange : uint8_t {
+  kCluster,  // through the shared memory of a cluster, from sm_90 on
+  kPolled    // through global memory, in a cooperative launch
+};
+
+struct PersistentKernel {
+  const void* entry;
+  Exchange exchange;
+  int units;       // of a block
+  int max_hidden;  // of a team
+  int threads;
+  int blocks_per_multiprocessor;  // that the registers allow
+  int fixed_shared_bytes, tile_shared_bytes;
+  int tile_mail_bytes;  // in global memory
+};
+
+// For any dtype but float64.
+std::span<const PersistentKernel> persistent_kernels(Pass pass, Dtype dtype);
+
+// How many clusters of that size the current device runs at once with one block a multiprocessor.
+int resident_clusters(int blocks);
+
+}  // namespace seqfuse::cuda::lstm

@@ -1,0 +1,40 @@
+// Turns a ForwardBlock or BackwardBlock into a kernel and its line in the catalog.
+#pragma once
+
+#include <cstddef>
+
+#include "cuda/lstm/persistent/catalog.h"
+
+namespace seqfuse::cuda::lstm {
+
+template <class Block, int kBlocksPerMultiprocessor>
+__global__ void __launch_bounds__(Block::kThreads, kBlocksPerMultiprocessor)
+    run_block([[maybe_unused]] const __grid_constant__ typename Block::Arguments arguments) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (Block::kExchange == Exchange::kPolled || __CUDA_ARCH__ >= 900) {
+    extern __shared__ uint4 shared[];
+    auto* scratch = reinterpret_cast<typename Block::Scratch*>(shared);
+    auto* boxes = reinterpret_cast<typename Block::Channel::Box*>(scratch + 2);
+    auto* tiles = reinterpret_cast<typename Block::Tile*>(boxes + 2 * arguments.teams.tiles);
+    Block(arguments, scratch, boxes, tiles).run();
+  }
+#endif
+}
+
+template <class Block, int kBlocksPerMultiprocessor>
+PersistentKernel describe() {
+  return {reinterpret_cast<const void*>(run_block<Block, kBlocksPerMultiprocessor>),
+          Block::kExchange,
+          Block::kUnits,
+          Block::kMaxHidden,
+          Block::kThreads,
+          kBlocksPerMultiprocessor,
+          2 * sizeof(typename Block::Scratch),
+          2 * sizeof(typename Block::Channel::Box) + sizeof(typename Block::Tile),
+          Block::Channel::kMailBytes};
+}
+
+std::span<const PersistentKernel> forward_kernels(Dtype dtype);
+std::span<const PersistentKernel> backward_kernels(Dtype dtype);
+
+}  // namespace seqfuse::cuda::lstm

@@ -1,0 +1,70 @@
+// Launches teams as clusters or as a cooperative grid: either way, blocks that wait for each other
+// are on the device together.
+#include "core/integer.h"
+#include "cuda/common/launch.cuh"
+#include "cuda/lstm/persistent/entry.cuh"
+#include "cuda/lstm/persistent/kernels.h"
+
+namespace seqfuse::cuda::lstm {
+namespace {
+
+constexpr int kLargestPortableCluster = 8;
+
+__global__ void occupancy_probe() {}
+
+cudaLaunchAttribute cluster_of(int blocks, const void* kernel) {
+  if (blocks > kLargestPortableCluster) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+  }
+  cudaLaunchAttribute attribute{};
+  attribute.id = cudaLaunchAttributeClusterDimension;
+  attribute.val.clusterDim = {unsigned(blocks), 1, 1};
+  return attribute;
+}
+
+cudaLaunchAttribute cooperative() {
+  cudaLaunchAttribute attribute{};
+  attribute.id = cudaLaunchAttributeCooperative;
+  attribute.val.cooperative = 1;
+  return attribute;
+}
+
+// Clears the error if it only says that the blocks do not fit.
+bool fits(cudaError_t status) {
+  if (status == cudaErrorCooperativeLaunchTooLarge || status == cudaErrorInvalidClusterSize ||
+      status == cudaErrorLaunchOutOfResources) {
+    cudaGetLastError();
+    return false;
+  }
+  check(status);
+  return true;
+}
+
+}  // namespace
+
+std::span<const PersistentKernel> persistent_kernels(Pass pass, Dtype dtype) {
+  return pass == Pass::kForward ? forward_kernels(dtype) : backward_kernels(dtype);
+}
+
+int resident_clusters(int blocks) {
+  const auto* probe = reinterpret_cast<const void*>(occupancy_probe);
+  allow_all_shared_memory(probe);
+  cudaLaunchAttribute attribute = cluster_of(blocks, probe);
+  const size_t whole_multiprocessor = device_limits().shared_bytes_per_block;
+  const cudaLaunchConfig_t config{dim3(blocks), kWarpSize,  whole_multiprocessor,
+                                  nullptr,      &attribute, 1};
+  int clusters = 0;
+  return fits(cudaOccupancyMaxActiveClusters(&clusters, probe, &config)) ? clusters : 0;
+}
+
+bool launch_teams(const PersistentKernel& kernel, void* arguments, int teams, int blocks,
+                  int shared_bytes, cudaStream_t stream) {
+  allow_all_shared_memory(kernel.entry);
+  cudaLaunchAttribute attribute =
+      kernel.exchange == Exchange::kCluster ? cluster_of(blocks, kernel.entry) : cooperative();
+  const cudaLaunchConfig_t config{
+      dim3(teams * blocks), dim3(kernel.threads), size_t(shared_bytes), stream, &attribute, 1};
+  return fits(cudaLaunchKernelExC(&config, kernel.entry, &arguments));
+}
+
+}  // namespace seqfuse::cuda::lstm

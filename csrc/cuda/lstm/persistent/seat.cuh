@@ -1,0 +1,93 @@
+// A thread's place in its team, and its way through the team's turns.
+#pragma once
+
+#include "cuda/common/dtype.cuh"
+#include "cuda/lstm/persistent/kernels.h"
+#include "cuda/lstm/persistent/pinned.cuh"
+
+namespace seqfuse::cuda::lstm {
+
+// The first kUnits * kTile threads of a block each own a cell: one unit of one member of each tile.
+template <int kUnits, int kThreads>
+struct Seat {
+  static constexpr int kCells = kUnits * kTile;
+
+  const Recurrence& pass;
+  const Teams& teams;
+  int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+  int cell = threadIdx.x % kCells, local_unit = cell % kUnits, member = cell / kUnits;
+  int block = blockIdx.x % teams.blocks, team_of_launch = blockIdx.x / teams.blocks;
+  int team = teams.first + team_of_launch;
+  int direction = team / teams.groups, group = team % teams.groups;
+  uint32_t unit = pinned(block * kUnits + local_unit);
+  // The flags that apply to this thread: whether it has a cell, a padded unit's or a real one's.
+  uint32_t roles = pinned((threadIdx.x < kCells) *
+                          (1 | (unit < pass.padded_hidden) << 1 | (unit < pass.hidden) << 2));
+
+  __device__ bool has_cell() const { return kCells == kThreads || (roles & 1) != 0; }
+  __device__ bool is_stored() const { return (roles & 2) != 0; }
+  __device__ bool is_real() const { return (roles & 4) != 0; }
+  __device__ int64_t wide_unit() const { return direction * pass.padded_hidden + unit; }
+  __device__ int steps_of(int tile) const {
+    return teams.tile_steps[int64_t(team) * teams.tiles + tile];
+  }
+
+  // Negative for a place that the batch does not fill.
+  __device__ int64_t sequence(int tile, int which) const {
+    const int64_t slot = (int64_t(tile) * teams.groups + group) * kTile + which;
+    return slot < pass.batch.size ? pass.batch.sequence_in(slot) : -1;
+  }
+
+  __device__ Visit first_visit(int tile) const {
+    const int64_t mine = sequence(tile, member);
+    return mine < 0 ? Visit{} : pass.batch.visit(0, mine, pass.runs_in_reverse(direction));
+  }
+
+  __device__ float read(const Array3& state, int tile) const {
+    const int64_t mine = sequence(tile, member);
+    if (state.data == nullptr || mine < 0 || !is_real()) return 0;
+    return load_as<float>(state.data, state.dtype, state.offset(direction, mine, unit));
+  }
+
+  __device__ void write(const Array3& state, int tile, float value) const {
+    const int64_t mine = sequence(tile, member);
+    if (state.data == nullptr || mine < 0 || !is_real()) return;
+    store_as(state.data, state.dtype, state.offset(direction, mine, unit), value);
+  }
+
+  // This thread's element of a contiguous matrix, given where a turn says that unit 0 is.
+  template <class Element>
+  __device__ Element& element(const Matrix& matrix, uint32_t start) const {
+    return static_cast<Element*>(matrix.data)[start + unit];
+  }
+};
+
+class Itinerary {
+ public:
+  template <class Seat>
+  __device__ explicit Itinerary(const Seat& seat)
+      : turns_(seat.teams.turns + seat.team * seat.teams.table_length * kTile + seat.member) {
+    for (int tile = 0; tile < seat.teams.tiles; ++tile) left_ += seat.steps_of(tile);
+  }
+
+  __device__ bool has_ended() const { return left_ == 0; }
+
+  // Alternates between 0 and 1.
+  __device__ uint32_t parity() const { return left_ % 2; }
+
+  __device__ void advance() {
+    turns_ += kTile;
+    --left_;
+  }
+
+  __device__ Turn ahead(int turns) const {
+    const uint4 words = __ldg(reinterpret_cast<const uint4*>(turns_ + turns * kTile));
+    return {words.x, words.y, words.z, words.w};
+  }
+
+ private:
+  const Turn* turns_;
+  uint32_t left_ = 0;
+};
+
+}  // namespace seqfuse::cuda::lstm

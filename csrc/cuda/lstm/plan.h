@@ -1,0 +1,43 @@
+// Chooses how one pass runs its time steps.
+#pragma once
+
+#include <array>
+#include <span>
+#include <string>
+
+#include "core/plan_overrides.h"
+#include "cuda/common/device_limits.h"
+#include "cuda/lstm/persistent/catalog.h"
+
+namespace seqfuse::cuda::lstm {
+
+struct Problem {
+  Pass pass;
+  Dtype dtype;
+  bool allows_tf32, has_projection;
+  int64_t steps, batch, padded_hidden;
+  int directions;
+};
+
+struct Device {
+  DeviceLimits limits;
+  std::array<int, kLargestCluster + 1> resident_clusters{};  // by size
+};
+
+// Without a kernel, the plan is "stepwise": a product and a cell kernel for each step.
+struct Plan {
+  const PersistentKernel* kernel = nullptr;
+  int blocks = 0, groups = 0, tiles = 0;  // as in Teams
+  int teams_of_launch = 0;
+  int shared_bytes = 0;
+};
+
+// The plan with the least estimated time. The overrides are the strategy ("cluster", "polled" or
+// "stepwise"), `units` and `tiles`, and for a smaller device `multiprocessors` and `shared_bytes`.
+// A strategy that cannot run the problem gives way to "stepwise".
+Plan choose_plan(const Problem& problem, Device device, std::span<const PersistentKernel> kernels,
+                 const PlanOverrides& overrides);
+
+std::string describe(const Problem& problem, const Plan& plan);
+
+}  // namespace seqfuse::cuda::lstm

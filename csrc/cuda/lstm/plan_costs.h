@@ -1,0 +1,13 @@
+// Estimates of a pass's time steps, which only have to rank the plans.
+#pragma once
+
+#include "cuda/lstm/plan.h"
+
+namespace seqfuse::cuda::lstm {
+
+double stepwise_microseconds(const Problem& problem);
+
+// One wave of `teams` teams, of which `stacked` share a multiprocessor.
+double persistent_microseconds(const Problem& problem, const Plan& plan, int teams, int stacked);
+
+}  // namespace seqfuse::cuda::lstm

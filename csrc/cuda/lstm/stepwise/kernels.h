@@ -1,0 +1,35 @@
+// The kernels between the products of the stepwise strategy.
+#pragma once
+
+#include "cuda/lstm/staging.h"
+
+namespace seqfuse::cuda::lstm {
+
+// One step of the first `slots` slots. Its matrices have directions * batch.size rows.
+struct Step {
+  int64_t index, slots;
+};
+
+// Adds `products` to the gates and updates `state`. Without a projection, it writes the output.
+void advance_cells(const Forward& pass, Step step, const Matrix& products, const StagedState& state,
+                   cudaStream_t stream);
+
+// Copies the projected states of the active slots to `hidden` and to the output.
+void emit_projected(const Forward& pass, Step step, const Matrix& projected, const Matrix& hidden,
+                    cudaStream_t stream);
+
+// A step's result: as the operand of its next product, and in its rows of a work matrix.
+struct StepResult {
+  Matrix operand, rows;
+};
+
+// Moves the active slots' `grad_hidden`, plus the output's gradient, to `result`.
+void collect_projected(const Backward& pass, Step step, const Matrix& grad_hidden,
+                       const StepResult& result, cudaStream_t stream);
+
+// Takes the active slots' `grad.hidden`, leaving zeros, and updates `grad.cell`. Writes the gates'
+// gradients, and each row's unprojected hidden state unless `hidden_rows` is absent.
+void retreat_cells(const Backward& pass, Step step, const StagedState& grad,
+                   const StepResult& grad_gates, const Matrix& hidden_rows, cudaStream_t stream);
+
+}  // namespace seqfuse::cuda::lstm
