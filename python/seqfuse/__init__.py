@@ -9,16 +9,31 @@ from seqfuse.ctc import (
     ctc_loss,
     edit_distance,
 )
+from seqfuse.depthwise_conv import (
+    DepthwiseConv1d,
+    DepthwiseConv2d,
+    depthwise_conv1d,
+    depthwise_conv2d,
+)
 from seqfuse.lstm import LSTM
+from seqfuse.max_pool import MaxPool1d, MaxPool2d, max_pool1d, max_pool2d
 
 __all__ = [
     "LSTM",
     "CTCLoss",
+    "DepthwiseConv1d",
+    "DepthwiseConv2d",
+    "MaxPool1d",
+    "MaxPool2d",
     "__version__",
     "cmake_prefix_path",
     "ctc_align",
     "ctc_beam_search",
     "ctc_greedy_decode",
     "ctc_loss",
+    "depthwise_conv1d",
+    "depthwise_conv2d",
     "edit_distance",
+    "max_pool1d",
+    "max_pool2d",
 ]

@@ -3,5 +3,7 @@
 
 #include <seqfuse/build_info.h>
 #include <seqfuse/ctc.h>
+#include <seqfuse/depthwise_conv.h>
 #include <seqfuse/lstm.h>
+#include <seqfuse/max_pool.h>
 #include <seqfuse/nn/lstm.h>

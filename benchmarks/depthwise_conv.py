@@ -1,0 +1,109 @@
+"""Depthwise convolution, forward plus all three gradients, against F.conv1d and F.conv2d.
+
+A shape with H = 0 is 1-d. The padding keeps the size, apart from the stride.
+"""
+
+import random
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import seqfuse
+from harness import (
+    DTYPES,
+    NO_SLOWER,
+    Options,
+    Report,
+    Row,
+    Shape,
+    argument_parser,
+    parse_options,
+    relative_error,
+)
+from window_cases import LAYOUTS, draw_size, input_size, random_input, training_step
+
+FIELDS = "N,C,H,W,kernel,stride,dilation,multiplier"
+SHAPES = {
+    "conformer": (32, 512, 0, 500, 31, 1, 1, 1),
+    "quartznet": (32, 512, 0, 800, 75, 1, 1, 1),
+    "fastconformer": (64, 1024, 0, 250, 9, 1, 1, 1),
+    "mobilenet": (128, 144, 56, 56, 3, 1, 1, 1),
+    "mobilenet-stride2": (128, 96, 112, 112, 3, 2, 1, 1),
+    "convnext": (128, 96, 56, 56, 7, 1, 1, 1),
+    "convnext-late": (128, 384, 14, 14, 7, 1, 1, 1),
+}
+# In geometric mean, and for each shape.
+GPU_GOALS = {"fp16": (3, 1.2), "bf16": (3, 1.2), "fp32": (2, NO_SLOWER), "fp64": (1, NO_SLOWER)}
+CPU_GOAL = (1.5, NO_SLOWER)
+
+Step = Callable[[], tuple[Tensor, ...]]
+
+
+def draw(generator: random.Random, most_elements: int) -> Shape:
+    size = draw_size(generator, most_elements)
+    wide = [3, 4, 5, 9, 15, 31, generator.randint(2, 127)]
+    kernel = generator.choice([3, 3, 3, 5, 5, 7, 7, 2, 4, 9] if size[2] else wide)
+    stride = generator.choice([1, 1, 1, 1, 2, 2, 3])
+    return (*size, kernel, stride, *(generator.choice([1, 1, 1, 1, 1, most]) for most in (3, 2)))
+
+
+def make_steps(size: Shape, shape: Shape, like: Tensor, layout: str) -> tuple[Step, Step, Step]:
+    """Ours, the peer's, and the peer's in float64, on the same values."""
+    kernel, stride, dilation, multiplier = shape[4:]
+    dims, channels = len(size) - 2, size[1] * multiplier
+    settings = {"stride": stride, "padding": dilation * (kernel // 2), "dilation": dilation}
+    ours = partial(seqfuse.depthwise_conv1d if dims == 1 else seqfuse.depthwise_conv2d, **settings)
+    stock = partial(F.conv1d if dims == 1 else F.conv2d, groups=size[1], **settings)
+    input = random_input(size, like.dtype, like.device, layout)
+    leaves = [input, like.new_empty(channels, 1, *[kernel] * dims).normal_()]
+    leaves.append(like.new_empty(channels).normal_())
+
+    def step(function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Step:
+        # Each side gets the upstream gradient in the layout of its own output.
+        gradient = torch.empty_like(function(*tensors)).copy_(upstream)
+        return training_step(function, [t.detach().requires_grad_() for t in tensors], gradient)
+
+    def exact() -> tuple[Tensor, ...]:
+        return step(stock, [leaf.double() for leaf in leaves])()
+
+    upstream = torch.randn_like(ours(*leaves))
+    return step(ours, leaves), step(stock, leaves), exact
+
+
+def measure(options: Options, name: str, shape: Shape, dtype: str, layout: str) -> Row:
+    like = torch.empty(0, dtype=DTYPES[dtype], device=options.device)
+    size = input_size(shape, options.device, name in SHAPES)
+    ours, peer, exact = make_steps(size, shape, like, layout)
+    timer, details = options.timer, {}
+    details["error"] = max(map(relative_error, ours(), exact()))
+    if options.device.type == "cuda":
+        for side, step in (("", ours), ("peer_", peer)):
+            details[side + "eager"] = timer.wall_time(step)
+            details[side + "MiB"] = timer.peak_memory(step) or 0.0
+    goals = GPU_GOALS[dtype] if options.device.type == "cuda" else CPU_GOAL
+    times = timer.device_time(ours), timer.device_time(peer)
+    if name in SHAPES:
+        return Row(f"{dtype} {layout}", name, *times, goals[1], details)
+    return Row(f"{dtype} {layout}, other shapes", name, *times, NO_SLOWER, details)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argument_parser(__doc__, FIELDS)
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
+    options = parse_options(parser, argv)
+    on_gpu = options.device.type == "cuda"
+    shapes = options.shapes(SHAPES, partial(draw, most_elements=2**26 if on_gpu else 2**21))
+    report, mean_goals = Report("depthwise_conv", options), {}
+    for dtype in options.dtypes or (list(GPU_GOALS) if on_gpu else ["fp32"]):
+        for layout in options.layouts:
+            mean_goals[f"{dtype} {layout}"] = (GPU_GOALS[dtype] if on_gpu else CPU_GOAL)[0]
+            for name, shape in shapes.items():
+                report.add(measure(options, name, shape, dtype, layout))
+    report.finish(mean_goals)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+#include "args/max_pool.h"
+
+#include "args/common.h"
+
+namespace seqfuse::args {
+namespace {
+
+constexpr std::array kNames{"max_pool1d", "max_pool2d"};
+
+at::ScalarType position_type(const WindowShape& shape) {
+  const int64_t taps = shape.axis(0).kernel * (shape.dims() == 2 ? shape.axis(1).kernel : 1);
+  return position_fits_byte(taps) ? at::kByte : at::kInt;
+}
+
+WindowProblem problem_in_layout(const WindowShape& shape, const at::Tensor& output,
+                                bool channels_last) {
+  WindowProblem problem = shape.problem(output);
+  problem.input_channels_last = problem.output_channels_last = channels_last;
+  return problem;
+}
+
+}  // namespace
+
+WindowShape check_pool(const at::Tensor& input, const PoolArguments& arguments) {
+  const auto& [dims, kernel_size, stride, padding, dilation, ceil_mode] = arguments;
+  WindowShape shape(kNames, input, dims);
+  shape.read("kernel_size", kernel_size, &WindowSettings::kernel, 1);
+  shape.read("stride", stride.empty() ? kernel_size : stride, &WindowSettings::stride, 1);
+  shape.read("padding", padding, &WindowSettings::before, 0);
+  shape.read("dilation", dilation, &WindowSettings::dilation, 1);
+  for (int64_t i = 0; i < dims; ++i) {
+    WindowSettings& axis = shape.axis(i);
+    TORCH_CHECK(axis.before <= axis.kernel / 2, shape.op(), ": padding is ", axis.before,
+                ", but needs to be at most half of kernel_size ", axis.kernel);
+    axis.after = axis.before;
+    if (ceil_mode) axis.pad_for_partial_window();
+  }
+  shape.check_fit();
+  return shape;
+}
+
+PoolResult run_pool(PoolBackend backend, const at::Tensor& input, const PoolArguments& arguments,
+                    bool return_indices, bool save) {
+  const WindowShape shape = check_pool(input, arguments);
+  const c10::SymDimVector sizes = shape.output_sizes(shape.channels());
+  const bool channels_last = shape.is_channels_last(input);
+  const auto like_output = [&](at::ScalarType type, bool is_wanted) {
+    return is_wanted ? shape.empty(sizes, type, channels_last) : input.new_empty({0}, type);
+  };
+  const at::Tensor output = like_output(input.scalar_type(), true);
+  const at::Tensor indices = like_output(at::kLong, return_indices);
+  const at::Tensor positions = like_output(position_type(shape), save);
+  if (backend != nullptr && output.numel() > 0) {
+    const at::Tensor source = shape.dense(input, channels_last);
+    backend({problem_in_layout(shape, output, channels_last), source.const_data_ptr(),
+             output.mutable_data_ptr(), mutable_data_or_null(positions),
+             static_cast<int64_t*>(mutable_data_or_null(indices)), input.device()});
+  }
+  return {output, indices, positions};
+}
+
+at::Tensor run_pool_backward(PoolBackend backend, const at::Tensor& grad_output,
+                             const at::Tensor& positions, c10::SymIntArrayRef input_size,
+                             bool channels_last, const PoolArguments& arguments) {
+  const WindowShape output_shape(kNames, grad_output, arguments.dims);
+  TORCH_CHECK(std::ssize(input_size) == grad_output.dim(), output_shape.op(), ": input_size is ",
+              input_size, ", but needs ", grad_output.dim(), " sizes");
+  at::Tensor grad_input = output_shape.empty(input_size, grad_output.scalar_type(), channels_last);
+  const WindowShape shape = check_pool(grad_input, arguments);
+  check_shape(shape.op(), "grad_output", grad_output, shape.output_sizes(shape.channels()));
+  check_shape(shape.op(), "positions", positions, grad_output.sym_sizes());
+  check_dtype(shape.op(), "positions", positions, position_type(shape));
+  check_device(shape.op(), "positions", positions, grad_output.device());
+  if (backend != nullptr && grad_input.numel() > 0) {
+    const at::Tensor source = shape.dense(grad_output, channels_last);
+    const at::Tensor winners = shape.dense(positions, channels_last);
+    backend({problem_in_layout(shape, grad_output, channels_last), source.const_data_ptr(),
+             grad_input.mutable_data_ptr(), winners.data_ptr(), nullptr, grad_output.device()});
+  }
+  return grad_input;
+}
+
+}  // namespace seqfuse::args

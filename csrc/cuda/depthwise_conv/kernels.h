@@ -1,0 +1,44 @@
+// The launchers of the depthwise convolution's kernels. No tensor is empty.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "cuda/depthwise_conv/plan.h"
+
+namespace seqfuse::cuda::depthwise_conv {
+
+// One pass. M is the multiplier, and the layouts are the problem's.
+struct Job {
+  WindowProblem problem;
+  Plan plan;
+  ImageStrides input_strides{}, output_strides{};
+  const void* input = nullptr;   // (N, C, H, W)
+  const void* weight = nullptr;  // (C M, taps); for a general kernel see wants_transposed_weight
+
+  const void* bias = nullptr;  // (C M), or null
+  void* output = nullptr;      // (N, C M, H', W')
+
+  const void* grad_output = nullptr;
+  void* grad_input = nullptr;  // or null. The tuned kernels write it only for M = 1.
+  void* sums = nullptr;        // (sum_parts, C M, taps + 1) accumulators, the bias's last; or null
+};
+
+// The general kernels read a weight for each tap, so neighbouring channels' should be neighbours.
+inline bool wants_transposed_weight(const WindowProblem& problem) {
+  return problem.output_channels_last && problem.output_channels() * problem.taps() > 512;
+}
+
+void general_forward(const Job& job, cudaStream_t stream);
+void general_input_gradient(const Job& job, cudaStream_t stream);
+void general_weight_sums(const Job& job, cudaStream_t stream);
+
+void lines_forward(const Job& job, cudaStream_t stream);
+void lines_backward(const Job& job, cudaStream_t stream);
+
+void rolling_forward(const Job& job, cudaStream_t stream);
+void rolling_backward(const Job& job, cudaStream_t stream);
+
+// Adds up job.sums in a fixed order. Either gradient may be null.
+void finish_sums(const Job& job, void* grad_weight, void* grad_bias, cudaStream_t stream);
+
+}  // namespace seqfuse::cuda::depthwise_conv

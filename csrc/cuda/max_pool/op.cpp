@@ -1,0 +1,37 @@
+#include <c10/cuda/CUDAGuard.h>
+#include <torch/library.h>
+
+#include "args/max_pool.h"
+#include "cuda/max_pool/kernels.h"
+#include "runtime/plan_hooks.h"
+
+namespace seqfuse::cuda::max_pool {
+namespace {
+
+template <bool kIsForward>
+void run(const args::PoolCall& call) {
+  const c10::cuda::CUDAGuard guard(call.device);
+  const WindowProblem& problem = call.problem;
+  PlanOverrides overrides = plan_overrides("max_pool");
+  if (call.indices != nullptr && overrides.allows("halving")) overrides.strategy = "vector";
+  const Strategy strategy =
+      choose_strategy(problem, args::common_alignment({call.source, call.positions}), overrides);
+  report_plan("max_pool", [&] {
+    return (kIsForward ? "forward " : "backward ") + problem.describe() + ": " + name_of(strategy);
+  });
+  const auto halving = kIsForward ? halving_forward : halving_backward;
+  const auto general = kIsForward ? general_forward : general_backward;
+  (strategy == Strategy::kHalving ? halving : general)(
+      {problem, strategy, problem.input_strides(), problem.output_strides(), call.source,
+       call.result, call.positions, call.indices},
+      c10::cuda::getCurrentCUDAStream());
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(seqfuse, CUDA, m) {
+  m.impl("max_pool", TORCH_FN(args::pool_kernel<run<true>>));
+  m.impl("_max_pool_backward", TORCH_FN(args::pool_backward_kernel<run<false>>));
+}
+
+}  // namespace seqfuse::cuda::max_pool

@@ -1,0 +1,29 @@
+// Chooses how a max pooling runs on a GPU. docs/max-pool.md explains the strategies.
+#pragma once
+
+#include <cstdint>
+
+#include "core/plan_overrides.h"
+#include "core/window.h"
+
+namespace seqfuse::cuda::max_pool {
+
+constexpr int kVectorBytes = 16;
+
+enum class Strategy : uint8_t {
+  kGeneral,  // a thread takes one pixel of several planes
+  kVector,   // a thread takes one pixel of 16 bytes of channels
+  kHalving,  // stride 2, with kernel 2 or with kernel 3 and padding 1; 16 bytes a load
+};
+
+constexpr const char* name_of(Strategy strategy) {
+  if (strategy == Strategy::kHalving) return "halving";
+  return strategy == Strategy::kVector ? "vector" : "general";
+}
+
+// `alignment` is the least of the tensors', in bytes. A forced strategy that cannot run the
+// problem gives way to the general one. Both layouts of the problem are the same.
+Strategy choose_strategy(const WindowProblem& problem, int alignment,
+                         const PlanOverrides& overrides);
+
+}  // namespace seqfuse::cuda::max_pool

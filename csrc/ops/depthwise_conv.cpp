@@ -1,0 +1,81 @@
+#include "ops/depthwise_conv.h"
+
+#include <ATen/autocast_mode.h>
+#include <seqfuse/depthwise_conv.h>
+
+namespace seqfuse {
+namespace ops {
+
+const c10::TypedOperatorHandle<ConvKernel>& depthwise_conv() {
+  static const auto op = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow("seqfuse::depthwise_conv", "")
+                             .typed<ConvKernel>();
+  return op;
+}
+
+const c10::TypedOperatorHandle<decltype(args::conv_backward_kernel<>)>& depthwise_conv_backward() {
+  static const auto op = c10::Dispatcher::singleton()
+                             .findSchemaOrThrow("seqfuse::_depthwise_conv_backward", "")
+                             .typed<decltype(args::conv_backward_kernel<>)>();
+  return op;
+}
+
+at::Tensor autocast_for_conv(const at::Tensor& tensor) {
+  const at::DeviceType device = tensor.device().type();
+  if (!at::autocast::is_autocast_available(device) || !at::autocast::is_autocast_enabled(device)) {
+    return tensor;
+  }
+  return at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), tensor, device);
+}
+
+}  // namespace ops
+
+namespace {
+
+template <class... Arguments>
+at::Tensor dispatch(Arguments... arguments) {
+  return ops::depthwise_conv().call(arguments...);
+}
+
+template <size_t D>
+at::Tensor convolve(const at::Tensor& input, const at::Tensor& weight,
+                    const std::optional<at::Tensor>& bias, const DepthwiseConvOptions<D>& options) {
+  at::OptionalIntArrayRef padding;
+  if (!options.same_padding()) padding = at::IntArrayRef(options.padding());
+  return ops::depthwise_conv().call(input, weight, bias, D, options.stride(), padding,
+                                    options.dilation(), std::nullopt);
+}
+
+}  // namespace
+
+at::Tensor depthwise_conv1d(const at::Tensor& input, const at::Tensor& weight,
+                            const std::optional<at::Tensor>& bias,
+                            const DepthwiseConv1dOptions& options) {
+  return convolve(input, weight, bias, options);
+}
+
+at::Tensor depthwise_conv2d(const at::Tensor& input, const at::Tensor& weight,
+                            const std::optional<at::Tensor>& bias,
+                            const DepthwiseConv2dOptions& options) {
+  return convolve(input, weight, bias, options);
+}
+
+TORCH_LIBRARY_FRAGMENT(seqfuse, m) {
+  // No padding means "same". `channels_last` is the output's layout, by default the input's.
+  m.def(
+      "depthwise_conv(Tensor input, Tensor weight, Tensor? bias, int dims, int[] stride, "
+      "int[]? padding, int[] dilation, bool? channels_last=None) -> Tensor");
+  m.def(
+      "_depthwise_conv_backward(Tensor grad_output, Tensor input, Tensor weight, int dims, "
+      "int[] stride, int[]? padding, int[] dilation, bool[3] needs) -> (Tensor, Tensor, Tensor)");
+  for (const auto key : {c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA}) {
+    m.impl("depthwise_conv", torch::dispatch(key, TORCH_FN(ops::autocast_conv<dispatch>)));
+  }
+}
+
+TORCH_LIBRARY_IMPL(seqfuse, Meta, m) {
+  m.impl("depthwise_conv", TORCH_FN(args::conv_kernel<>));
+  m.impl("_depthwise_conv_backward", TORCH_FN(args::conv_backward_kernel<>));
+}
+
+}  // namespace seqfuse

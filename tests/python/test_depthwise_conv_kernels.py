@@ -1,0 +1,81 @@
+"""Every strategy of the depthwise convolution, forced, against float64."""
+
+from itertools import cycle, product
+
+import pytest
+import torch
+
+from seqfuse import _plans
+from support import DTYPES
+from window_support import LAYOUTS, check_conv
+
+
+def check_forced(strategy, values, *arguments, **settings):
+    with _plans.forced("depthwise_conv", strategy, **values), _plans.recorded() as plans:
+        check_conv(*arguments, **settings)
+    assert len(plans) == 2
+    assert all(f": {strategy} " in plan for plan in plans), plans
+    return plans
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_rolling_kernel(dtype, layout):
+    kernels = [3] if dtype == torch.double else [3, 5, 7]
+    for kernel, stride, access in product(kernels, [1, 2], [0, 1]):
+        values = {"access": access, "bands": 1 + access, "parts": 2}
+        settings = {"stride": stride, "padding": kernel // 2}
+        shape = (3, 6, 11, 16)
+        check_forced("rolling", values, shape, (kernel, kernel), dtype, "cuda", layout, **settings)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("kernel", [3, 5, 7])
+def test_rolling_with_any_padding_dilation_and_multiplier(layout, kernel):
+    steps = [(1, 1), (2, 1), (1, (2, 3))]
+    paddings = [(0, 0), (1, 2), (kernel + 1, kernel + 2)]
+    choices = cycle(product([1, 2], [1, 3], [1, 4]))
+    for (stride, dilation), padding in product(steps, paddings):
+        multiplier, bands, slots = next(choices)
+        settings = {"stride": stride, "padding": padding, "dilation": dilation}
+        arguments = (2, 5, 14, 23), (kernel, kernel), torch.float, "cuda", layout
+        values = {"bands": bands, "slots": slots}
+        check_forced("rolling", values, *arguments, multiplier=multiplier, **settings)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_lines(dtype, layout):
+    steps = cycle([(1, 1), (2, 1), (1, 2), (3, 1), (1, 1)])
+    choices = cycle(product([0, 2, 9], LAYOUTS, [1, 1, 2]))
+    for kernel in [1, 2, 3, 4, 9, 16, 17, 20, 21, 31, 75, 127]:
+        (stride, dilation), (warps, grad_layout, multiplier) = next(steps), next(choices)
+        padding = [kernel // 2, (kernel - 1, 0), 0, kernel + 20][kernel % 4]
+        settings = {"stride": stride, "padding": padding, "dilation": dilation}
+        settings |= {"grad_layout": grad_layout, "multiplier": multiplier}
+        arguments = (3, 35, 270), (kernel,), dtype, "cuda", layout
+        check_forced("lines", {"warps": warps, "parts": 2}, *arguments, **settings)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("samples", [1, 4])
+def test_general(dtype, layout, samples):
+    for shape, kernel, settings in [
+        ((5, 33, 9, 12), (4, 5), {"stride": (2, 3), "padding": (1, 6), "dilation": (2, 2)}),
+        ((6, 3, 50), (11,), {"padding": (10, 0), "multiplier": 3}),
+    ]:
+        values = {"samples": samples, "parts": 3}
+        check_forced("general", values, shape, kernel, dtype, "cuda", layout, **settings)
+
+
+@pytest.mark.parametrize("kernel", [(9,), (3, 3), (2, 3)], ids=str)
+def test_each_subset_of_the_gradients(device, kernel):
+    shape = (2, 8, *[20] * len(kernel))
+    for needs in product([False, True], repeat=3):
+        if any(needs):
+            check_conv(shape, kernel, torch.float, device, needs=needs, padding=1)

@@ -1,0 +1,32 @@
+"""Convolution and pooling under compute-sanitizer."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import window_sweep
+
+
+def test_the_sweep_is_right(device):
+    window_sweep.sweep(device)
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+def test_the_sweep_is_clean(tool):
+    options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=seqfuse"]
+    result = subprocess.run(
+        ["compute-sanitizer", *options, sys.executable, window_sweep.__file__],
+        # Without the caching allocator, each tensor has bounds of its own.
+        env={**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": str(int(tool == "memcheck"))},
+        capture_output=True,
+        text=True,
+        timeout=600,
+        check=False,
+    )
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
+    assert "swept" in result.stdout
