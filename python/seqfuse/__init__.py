@@ -17,6 +17,7 @@ from seqfuse.depthwise_conv import (
 )
 from seqfuse.lstm import LSTM
 from seqfuse.max_pool import MaxPool1d, MaxPool2d, max_pool1d, max_pool2d
+from seqfuse.reduce import clip_grad_norm_, l2_loss, mean, mse_loss, sum, vector_norm
 
 __all__ = [
     "LSTM",
@@ -26,6 +27,7 @@ __all__ = [
     "MaxPool1d",
     "MaxPool2d",
     "__version__",
+    "clip_grad_norm_",
     "cmake_prefix_path",
     "ctc_align",
     "ctc_beam_search",
@@ -34,6 +36,11 @@ __all__ = [
     "depthwise_conv1d",
     "depthwise_conv2d",
     "edit_distance",
+    "l2_loss",
     "max_pool1d",
     "max_pool2d",
+    "mean",
+    "mse_loss",
+    "sum",
+    "vector_norm",
 ]

@@ -7,3 +7,4 @@
 #include <seqfuse/lstm.h>
 #include <seqfuse/max_pool.h>
 #include <seqfuse/nn/lstm.h>
+#include <seqfuse/reduce.h>

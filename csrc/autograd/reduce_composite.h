@@ -1,0 +1,44 @@
+// The reductions' composite twins. They compute in float64, so nothing narrower overflows.
+#pragma once
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/linalg_vector_norm.h>
+
+#include "ops/reduce.h"
+
+namespace seqfuse::autograd {
+
+inline at::Tensor composite_reduce(const at::Tensor& input, std::string_view op, double ord,
+                                   at::IntArrayRef dim, bool keepdim, args::OptionalDtype dtype) {
+  const args::AxisReduction checked = args::check_reduce(input, op, ord, dim, keepdim, dtype);
+  const at::Tensor x = input.to(at::kDouble);
+  const at::OptionalIntArrayRef axes = dim.empty() ? at::OptionalIntArrayRef() : dim;
+  const auto compute = [&] {
+    if (checked.statistic.kind == args::Statistic::kL2Loss)
+      return x.square().sum(axes, keepdim).div(2);
+    if (checked.statistic.kind == args::Statistic::kSum) return x.sum(axes, keepdim);
+    if (checked.statistic.kind == args::Statistic::kMean) return x.mean(axes, keepdim);
+    return at::linalg_vector_norm(x, ord, axes, keepdim);
+  };
+  return compute().to(checked.result_type);
+}
+
+inline at::Tensor composite_reduce_list(at::TensorList inputs, std::string_view op, double ord,
+                                        args::OptionalDtype dtype) {
+  const at::ScalarType natural = args::check_list(args::check_statistic(op, ord), inputs);
+  std::vector<at::Tensor> flat;
+  flat.reserve(inputs.size());
+  for (const at::Tensor& input : inputs) flat.push_back(input.flatten().to(at::kDouble));
+  return composite_reduce(at::cat(flat), op, ord, {}, false, dtype.value_or(natural));
+}
+
+inline at::Tensor composite_mse_loss(const at::Tensor& input, const at::Tensor& target,
+                                     std::string_view reduction) {
+  const at::Tensor cast = ops::autocast_mse_input(input, reduction);
+  const args::SquaredError checked = args::check_mse_loss(cast, target, reduction);
+  at::Tensor error = cast.to(at::kDouble).sub(target.to(at::kDouble)).square();
+  if (checked.is_reduced) error = checked.is_mean ? error.mean() : error.sum();
+  return error.to(checked.result_type);
+}
+
+}  // namespace seqfuse::autograd

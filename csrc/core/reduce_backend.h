@@ -1,0 +1,89 @@
+// What a device does for the reductions. No problem is empty, and strides are not negative.
+#pragma once
+
+#include <span>
+
+#include "core/axes.h"
+#include "core/dtype.h"
+#include "core/reduce_formulas.h"
+#include "core/reducers.h"
+
+namespace seqfuse::reduce {
+
+struct Result {
+  void* data = nullptr;
+  Dtype dtype = Dtype::kFloat32;
+  double* unrounded = nullptr;  // if given, a list's result goes here too
+};
+
+// Each of `kept` and `reduced` is sorted by stride, and leaves a planner room for one more axis.
+struct AxisProblem {
+  Reduction reduction;
+  const void* input;
+  Dtype dtype;
+  Axes kept, reduced;
+  Axes placed;  // from an index over `kept` to an offset in the result
+  Result result;
+};
+
+// A tensor, broadcast to some flat index. Without data, it is all ones.
+struct Operand {
+  const void* data = nullptr;
+  Dtype dtype = Dtype::kFloat32;
+  Axes axes;
+};
+
+// result[i] = formula(x[i], y[i], g[i] * scale) for i < count, in the accumulator type of x. The
+// result may be x itself.
+struct MapProblem {
+  Formula formula;
+  double order, scale;
+  int64_t count;
+  Operand x, y, g;
+  Result result;
+};
+
+// A tuned reduction of x[i] − y[i] for i < count, where y's dtype is no wider than x's.
+struct DifferenceProblem {
+  Reduction reduction;
+  int64_t count;
+  Operand x, y;
+  Result result;
+};
+
+// A dense tensor of a list. `output`, which only a map has, is laid out as `input`, and may be it.
+struct Segment {
+  const void* input;
+  void* output;
+  int64_t count;
+  Dtype dtype;
+};
+
+// One number in the device's memory. Without data, it is 1.
+struct Number {
+  const void* data = nullptr;
+  Dtype dtype = Dtype::kFloat32;
+};
+
+// output = formula(input, y, g). To clip, y is the norm, and nothing is written if it is small.
+struct ListMap {
+  Formula formula;
+  double order;
+  Number y, g;
+  bool clips = false;
+  double max_norm = 0;
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+  virtual void reduce_axes(const AxisProblem& problem) const = 0;
+  virtual void reduce_differences(const DifferenceProblem& problem) const = 0;
+  virtual void map(const MapProblem& problem) const = 0;
+  // Takes any fold but kPowers.
+  virtual void reduce_list(std::span<const Segment> list, const Reduction& reduction,
+                           const Result& result) const = 0;
+  virtual void map_list(std::span<const Segment> list, const ListMap& map) const = 0;
+};
+
+}  // namespace seqfuse::reduce

@@ -1,0 +1,102 @@
+// The elementwise side of the reductions: gradients, clipping, and the unreduced squared error.
+#pragma once
+
+#include "core/reducers.h"
+
+namespace seqfuse::reduce {
+
+// Functions of an element x, a second operand y and a weight g.
+enum class Formula : uint8_t {
+  kProduct,            // x·g·y
+  kUnit,               // x/y·g, and 0 where the norm y is 0
+  kSign,               // sign(x)·g
+  kTie,                // sign(x) where |x| = y, and 0 elsewhere
+  kPower,              // sign(x)·(|x|/y)^(order − 1)·g, and 0 where x or y is 0
+  kDifference,         // (x − y)·g
+  kSquaredDifference,  // (x − y)²
+};
+
+// A NaN stays one.
+template <class V>
+SEQFUSE_INLINE V sign(V x) {
+  const V one = V{} + 1;
+  return x > 0 ? one : (x < 0 ? -one : x);
+}
+
+// Out of line, or each element of a vector would get its own copy of pow.
+template <class Real>
+#ifdef __CUDACC__
+__host__ __device__ __noinline__
+#endif
+    Real
+    power_slope(Real x, Real norm, Real order) {
+  if (x == 0 || norm == 0) return 0;
+  return sign(x) * std::pow(magnitude(x) / norm, order - 1);
+}
+
+template <Formula kFormula, class V, class Real>
+SEQFUSE_INLINE V evaluate(V x, V y, V g, [[maybe_unused]] Real order) {
+  if constexpr (kFormula == Formula::kProduct) {
+    return x * g * y;
+  } else if constexpr (kFormula == Formula::kUnit) {
+    return y == 0 ? V{} : x / y * g;
+  } else if constexpr (kFormula == Formula::kSign) {
+    return sign(x) * g;
+  } else if constexpr (kFormula == Formula::kTie) {
+    return ((magnitude(x) == y) | (x != x)) ? sign(x) : V{};  // NOLINT(misc-redundant-expression)
+  } else if constexpr (kFormula == Formula::kDifference) {
+    return (x - y) * g;
+  } else if constexpr (kFormula == Formula::kSquaredDifference) {
+    return (x - y) * (x - y);
+  } else if constexpr (std::is_floating_point_v<V>) {
+    return power_slope(x, y, order) * g;
+  } else {
+    for (unsigned lane = 0; lane < sizeof(V) / sizeof(Real); ++lane) {
+      x[lane] = power_slope<Real>(x[lane], y[lane], order);
+    }
+    return x * g;
+  }
+}
+
+template <Formula kFormula>
+using FormulaTag = std::integral_constant<Formula, kFormula>;
+
+// Calls `body(FormulaTag<formula>)`. Only those of a list, without `kAndDifferences`.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
+template <bool kAndDifferences, class Body>
+SEQFUSE_INLINE void with_formula(Formula formula, Body&& body) {
+  using enum Formula;
+  if (formula == kProduct) return body(FormulaTag<kProduct>{});
+  if (formula == kUnit) return body(FormulaTag<kUnit>{});
+  if (formula == kSign) return body(FormulaTag<kSign>{});
+  if (formula == kTie) return body(FormulaTag<kTie>{});
+  if constexpr (kAndDifferences) {
+    if (formula == kDifference) return body(FormulaTag<kDifference>{});
+    if (formula == kSquaredDifference) return body(FormulaTag<kSquaredDifference>{});
+  }
+  body(FormulaTag<kPower>{});
+}
+
+// The y and g that all elements of a list share.
+struct Weights {
+  double y = 1, g = 1;
+
+  // y for elements computed in Real. One that Real cannot hold ties with none of them.
+  template <class Real>
+  SEQFUSE_INLINE Real narrow_y(Formula formula) const {
+    return formula == Formula::kTie && Real(y) != y ? Real(-1) : Real(y);
+  }
+};
+
+SEQFUSE_INLINE double clipping_factor(double norm, double max_norm) {
+  return max_norm / (norm + 1e-6);
+}
+
+// Weights for kProduct. A factor that would be denormal in float32 is applied in two steps.
+SEQFUSE_INLINE Weights clipping_weights(double factor) {
+  return magnitude(factor) < 0x1p-100 ? Weights{0x1p-64, factor * 0x1p64} : Weights{1, factor};
+}
+
+}  // namespace seqfuse::reduce

@@ -1,0 +1,92 @@
+// Reduces or maps a list of dense tensors, cut into pieces as if they lay end to end.
+#include "cpu/reduce/runs.h"
+
+namespace seqfuse::cpu::reduce {
+namespace {
+
+class Pieces {
+ public:
+  explicit Pieces(std::span<const Segment> list) : list_(list), starts_(1, 0) {
+    starts_.reserve(list.size() + 1);
+    for (const Segment& segment : list) starts_.push_back(starts_.back() + segment.count);
+  }
+
+  int64_t count() const { return ceil_div(starts_.back(), kPiece); }
+
+  // Calls `body(input, output, count)` for each tensor's part of a piece.
+  template <class Body>
+  void for_each_part(int64_t piece, const Body& body) const {
+    const int64_t first = piece * kPiece, last = std::min(first + kPiece, starts_.back());
+    for (size_t i = std::ranges::upper_bound(starts_, first) - starts_.begin() - 1;
+         starts_[i] < last; ++i) {
+      const int64_t skipped = std::max<int64_t>(first - starts_[i], 0);
+      const int64_t count = std::min(last, starts_[i + 1]) - starts_[i] - skipped;
+      with_dtype(list_[i].dtype, [&]<class T>() {
+        T* output = static_cast<T*>(list_[i].output);
+        body(static_cast<const T*>(list_[i].input) + skipped,
+             output == nullptr ? nullptr : output + skipped, count);
+      });
+    }
+  }
+
+ private:
+  std::span<const Segment> list_;
+  std::vector<int64_t> starts_;
+};
+
+double value_of(const Number& number) {
+  if (number.data == nullptr) return 1;
+  return with_dtype(number.dtype, [&]<class T>() -> double {
+    return load_one(static_cast<const T*>(number.data));
+  });
+}
+
+template <Formula kFormula, class T>
+void map_run(const T* input, T* output, int64_t count, const Weights& weights, double order) {
+  using Real = Widened<T>;
+  const auto y = splat(weights.narrow_y<Real>(kFormula)), g = splat(static_cast<Real>(weights.g));
+  const auto apply = [&](Vec<Real> x) {
+    return evaluate<kFormula>(x, y, g, static_cast<Real>(order));
+  };
+  int64_t i = 0;
+  for (; i + kLanes<Real> <= count; i += kLanes<Real>) store(output + i, apply(load(input + i)));
+  if (i < count) store(output + i, apply(load(input + i, count - i)), count - i);
+}
+
+}  // namespace
+
+template <>
+void reduce_list<kIsa>(std::span<const Segment> list, const Reduction& reduction,
+                       const Result& result) {
+  const Pieces pieces(list);
+  reduce_pieces(reduction, result, pieces.count(), [&](int64_t piece, WideTotal& total) {
+    pieces.for_each_part(piece, [&](const auto* input, auto* /*output*/, int64_t count) {
+      with_reducer(reduction.fold, [&]<class Reducer>(Reducer) {
+        add_run<Reducer>(reduction, input, count, total);
+      });
+    });
+  });
+}
+
+template <>
+void map_list<kIsa>(std::span<const Segment> list, const ListMap& map) {
+  Weights weights{value_of(map.y), value_of(map.g)};
+  if (map.clips) {
+    const double factor = clipping_factor(weights.y, map.max_norm);
+    if (factor >= 1) return;
+    weights = clipping_weights(factor);
+  }
+  const Pieces pieces(list);
+  parallel_for(0, pieces.count(), 1, [&](int64_t first, int64_t last) {
+    // From the end, which a reduction just before has left in the cache.
+    for (int64_t piece = last - 1; piece >= first; --piece) {
+      pieces.for_each_part(piece, [&](const auto* input, auto* output, int64_t count) {
+        with_formula<false>(map.formula, [&](auto formula) {
+          map_run<decltype(formula)::value>(input, output, count, weights, map.order);
+        });
+      });
+    }
+  });
+}
+
+}  // namespace seqfuse::cpu::reduce

@@ -1,0 +1,96 @@
+// What the CPU's reduction kernels share: runs of elements, and their totals.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "core/integer.h"
+#include "cpu/common/parallel.h"
+#include "cpu/common/simd.h"
+#include "cpu/reduce/kernels.h"
+
+namespace seqfuse::cpu::reduce {
+inline namespace SEQFUSE_ISA {
+
+constexpr int64_t kPiece = 1 << 15;  // elements: worth a thread, and within its cache
+
+// The elements of one partial: 16 for each lane of four accumulators.
+template <class Real>
+constexpr int64_t kBlock = 64 * kLanes<Real>;
+
+template <class T>
+void gather(const T* from, int64_t stride, int64_t count, T* to) {
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < count; ++i) to[i] = from[i * stride];
+}
+
+template <class Reducer, class T>
+SEQFUSE_INLINE Widened<T> partial_of(const T* from, int64_t count) {
+  using V = Vec<Widened<T>>;
+  constexpr int64_t kStep = kLanes<Widened<T>>;
+  const auto with = [](V partial, V x) { return Reducer::join(partial, Reducer::term(x)); };
+  V a{};
+  int64_t i = 0;
+  if (count >= 4 * kStep) {
+    V b{}, c{}, d{};
+    for (; i + 4 * kStep <= count; i += 4 * kStep) {
+      a = with(a, load(from + i));
+      b = with(b, load(from + i + kStep));
+      c = with(c, load(from + i + 2 * kStep));
+      d = with(d, load(from + i + 3 * kStep));
+    }
+    a = Reducer::join(Reducer::join(a, b), Reducer::join(c, d));
+  }
+  for (; i < count; i += kStep) a = with(a, load(from + i, count - i));
+  return reduce_lanes(a, [](auto x, auto y) { return Reducer::join(x, y); });
+}
+
+template <class Reducer, class T>
+bool takes_partials(const Reduction& how) {
+  return std::is_same_v<T, double> || Reducer::kFold == Fold::kLargest || !how.is_precise;
+}
+
+template <class Reducer, class T>
+[[gnu::noinline]] void add_singly(const T* from, int64_t count, WideTotal& total) {
+  if (partial_of<Largest>(from, count) == 0) return;
+  TotalOf<Widened<T>> own = total;
+  for (int64_t i = 0; i < count; ++i) own.template add<Reducer>(load_one(from + i));
+  static_cast<TotalOf<Widened<T>>&>(total) = own;
+}
+
+template <class Reducer, class T>
+SEQFUSE_INLINE void add_run(const Reduction& how, const T* from, int64_t count, WideTotal& total) {
+  using Real = Widened<T>;
+  for (int64_t first = 0; first < count; first += kBlock<Real>) {
+    const int64_t size = std::min(kBlock<Real>, count - first);
+    const Real partial = partial_of<Reducer>(from + first, size);
+    if (takes_partials<Reducer, T>(how) && Reducer::template trusts<Real>(partial)) {
+      total.medium = Reducer::join(total.medium, static_cast<double>(partial));
+    } else {
+      add_singly<Reducer>(from + first, size, total);
+    }
+  }
+}
+
+inline void store_result(const Result& result, int64_t offset, double value) {
+  with_dtype(result.dtype, [&]<class T>() {
+    store_one(static_cast<T*>(result.data) + offset, static_cast<Widened<T>>(value));
+  });
+  if (result.unrounded != nullptr) *result.unrounded = value;
+}
+
+// One result from `pieces` pieces, each of which `add_piece(piece, total)` adds.
+template <class AddPiece>
+void reduce_pieces(const Reduction& how, const Result& result, int64_t pieces,
+                   const AddPiece& add_piece) {
+  std::vector<WideTotal> totals(pieces);
+  parallel_for(0, pieces, 1, [&](int64_t first, int64_t last) {
+    for (int64_t piece = first; piece < last; ++piece) add_piece(piece, totals[piece]);
+  });
+  WideTotal total;
+  for (const WideTotal& other : totals) total.merge(how, other);
+  store_result(result, 0, total.finish(how));
+}
+
+}  // namespace SEQFUSE_ISA
+}  // namespace seqfuse::cpu::reduce

@@ -1,0 +1,156 @@
+// Reduces or maps a whole list of dense tensors, of any dtypes, in one launch.
+#include "core/integer.h"
+#include "cuda/reduce/words.cuh"
+
+namespace seqfuse::cuda::reduce {
+namespace {
+
+constexpr int kWarps = kThreads / kWarpSize;
+
+// A warp's share of a tensor. The tensor's whole words, as aligned in `anchor`, are shared out by
+// chunk; the few elements before and after them go with its first chunk, one to a lane.
+template <class T>
+struct Chunk {
+  __device__ Chunk(const ListEntry& entry, int64_t chunk, const void* anchor) {
+    const int64_t count = entry.count;
+    const int64_t own = chunk - entry.end_chunk + ceil_div(count, kChunkBytes / int(sizeof(T)));
+    const int64_t head =
+        min(count, int64_t((kWordBytes - misalignment(anchor)) % kWordBytes / sizeof(T)));
+    const int64_t words = (count - head) / kWidth<T>;
+    const int lane = threadIdx.x % kWarpSize;
+    const int64_t word = own * (kChunkBytes / kWordBytes) + lane;
+    first = head + word * kWidth<T>;
+    words_left = int(min(words - word, int64_t{kChunkBytes}));
+    loose = lane < head ? lane : lane + words * kWidth<T>;
+    has_loose = own == 0 && loose < count;
+  }
+
+  __device__ bool has_word(int i) const { return i * kWarpSize < words_left; }
+  __device__ int64_t word(int i) const { return first + i * kWarpSize * kWidth<T>; }
+
+  int64_t first, loose;  // indices of elements
+  int words_left;
+  bool has_loose;
+};
+
+// Calls `body(T{}, entry, chunk)` for each of this warp's chunks in the table's `block`.
+template <class Body>
+__device__ __forceinline__ void for_each_chunk(const ListTable& table, int block, Body body) {
+  const ListEntry* entry = table.uploaded != nullptr ? table.uploaded : table.entries;
+  const int64_t begin = block * table.chunks_per_block;
+  const int64_t end = min(begin + table.chunks_per_block, table.chunks);
+  int64_t chunk = begin + threadIdx.x / kWarpSize;
+  if (chunk >= end) return;
+  // Each round of the search looks at 32 entries, one to a lane.
+  for (int size = table.size; size > 1;) {
+    const int step = ceil_div(size, kWarpSize), probe = (threadIdx.x % kWarpSize + 1) * step - 1;
+    const bool is_before = probe < size && entry[probe].end_chunk <= chunk;
+    const int skipped = __popc(__ballot_sync(kAllLanes, is_before)) * step;
+    entry += skipped;
+    size = min(step, size - skipped);
+  }
+#pragma unroll 1
+  for (; chunk < end; chunk += kWarps) {
+    while (entry->end_chunk <= chunk) ++entry;
+    const ListEntry current = *entry;
+    if (current.dtype == Dtype::kFloat32) {
+      body(float{}, current, chunk);
+    } else if (current.dtype == Dtype::kBFloat16) {
+      body(__nv_bfloat16{}, current, chunk);
+    } else if (current.dtype == Dtype::kFloat16) {
+      body(__half{}, current, chunk);
+    } else {
+      body(double{}, current, chunk);
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kThreads, 4)
+    reduce_list_kernel(const __grid_constant__ Sink sink, const __grid_constant__ ListTable table) {
+  announce_merge(sink);
+  WideTotal total;
+  for_each_chunk(table, blockIdx.x, [&](auto zero, const ListEntry& entry, int64_t index) {
+    using T = decltype(zero);
+    const auto* input = static_cast<const T*>(entry.input);
+    const Chunk<T> chunk(entry, index, input);
+    uint4 words[kBatch];
+    for (int i = 0; i < kBatch; ++i) words[i] = load_word(input + chunk.word(i), chunk.has_word(i));
+    const T loose = chunk.has_loose ? input[chunk.loose] : zero;
+    if (chunk.has_word(0)) add_words<T>(sink.reduction, total, words);
+    if (!chunk.has_loose) return;
+    with_reducer(sink.reduction.fold,
+                 [&](auto reducer) { total.add<decltype(reducer)>(Accumulator<T>(loose)); });
+  });
+  conclude_block(sink, total);
+}
+
+__device__ double value_of(const Number& number) {
+  return number.data == nullptr ? 1 : load_as<double>(number.data, number.dtype, 0);
+}
+
+template <class T>
+__device__ __forceinline__ void map_chunk(const ListEntry& entry, int64_t index, const ListMap& map,
+                                          const Weights& weights) {
+  using Real = Accumulator<T>;
+  const auto* input = static_cast<const T*>(entry.input);
+  auto* output = static_cast<T*>(entry.output);
+  const Chunk<T> chunk(entry, index, output);
+  const Real y = weights.narrow_y<Real>(map.formula), g = Real(weights.g), order = Real(map.order);
+
+  // Each formula's code is there once: words pass through its loop, and then the loose element.
+  uint4 words[kBatch];
+  if (misalignment(input) == misalignment(output)) {
+    for (int i = 0; i < kBatch; ++i) {
+      words[i] =
+          chunk.has_word(i) ? *reinterpret_cast<const uint4*>(input + chunk.word(i)) : uint4{};
+    }
+  } else {
+    for (int i = 0; i < kBatch; ++i) {
+      const auto* at = reinterpret_cast<const char*>(input + chunk.word(i));
+      words[i] = chunk.has_word(i) ? load_edge(at, {at, at + kWordBytes}) : uint4{};
+    }
+  }
+  const T loose = chunk.has_loose ? input[chunk.loose] : T{};
+  with_formula<false>(map.formula, [&](auto formula) {
+    const auto apply = [&](T x) {
+      return T(evaluate<decltype(formula)::value>(Real(x), y, g, order));
+    };
+    constexpr int kUnrolled = decltype(formula)::value == Formula::kProduct ? kBatch : 1;
+#pragma unroll kUnrolled
+    for (int i = 0; i < kBatch; ++i) {
+      Vector<T, kWidth<T>> mapped;
+#pragma unroll
+      for (int e = 0; e < kWidth<T>; ++e) mapped[e] = apply(element_of<T>(words[0], e));
+      if (chunk.has_word(i)) *reinterpret_cast<decltype(mapped)*>(output + chunk.word(i)) = mapped;
+      for (int next = 1; next < kBatch; ++next) words[next - 1] = words[next];
+    }
+    if (chunk.has_loose) output[chunk.loose] = apply(loose);
+  });
+}
+
+__global__ void __launch_bounds__(kThreads, 4)
+    map_list_kernel(const __grid_constant__ ListMap map, const __grid_constant__ ListTable table) {
+  Weights weights{value_of(map.y), value_of(map.g)};
+  if (map.clips) {
+    const double factor = clipping_factor(weights.y, map.max_norm);
+    if (factor >= 1) return;
+    weights = clipping_weights(factor);
+  }
+  // From the end, which a reduction just before has left in the cache.
+  for_each_chunk(table, gridDim.x - 1 - blockIdx.x,
+                 [&](auto zero, const ListEntry& entry, int64_t index) {
+                   map_chunk<decltype(zero)>(entry, index, map, weights);
+                 });
+}
+
+}  // namespace
+
+void reduce_list(const ListTable& table, const Sink& sink, cudaStream_t stream) {
+  launch(reduce_list_kernel, {unsigned(table.blocks()), kThreads, 0, stream}, sink, table);
+}
+
+void map_list(const ListTable& table, const ListMap& map, cudaStream_t stream) {
+  launch(map_list_kernel, {unsigned(table.blocks()), kThreads, 0, stream}, map, table);
+}
+
+}  // namespace seqfuse::cuda::reduce

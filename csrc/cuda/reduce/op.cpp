@@ -1,0 +1,111 @@
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include <algorithm>
+
+#include "args/reduce_backend.h"
+#include "core/integer.h"
+#include "cuda/common/upload.h"
+#include "cuda/reduce/kernels.h"
+#include "runtime/plan_hooks.h"
+
+namespace seqfuse::cuda::reduce {
+namespace {
+
+cudaStream_t stream() { return c10::cuda::getCurrentCUDAStream(); }
+
+// The allocator hands it out again only to work that comes later in the current stream.
+c10::DataPtr workspace(size_t bytes) {
+  return c10::cuda::CUDACachingAllocator::get()->allocate(bytes);
+}
+
+TotalKind total_kind(const Reduction& reduction, Dtype dtype) {
+  if (reduction.fold == Fold::kPowers) return TotalKind::kPower;
+  return dtype == Dtype::kFloat64 ? TotalKind::kWide : TotalKind::kNarrow;
+}
+
+// Runs `first_pass(sink)`, whose `blocks` blocks each leave a total of the one result.
+template <class FirstPass>
+void reduce_to_one(const Reduction& reduction, const Result& result, TotalKind kind, int blocks,
+                   const FirstPass& first_pass) {
+  if (blocks == 1) return first_pass(Sink{reduction, result});
+  const c10::DataPtr totals = workspace(blocks * size_of(kind));
+  const Sink sink{reduction, result, totals.get(), 1};
+  first_pass(sink);
+  merge_totals(kind, plan_merge(blocks, device_limits()), sink, stream());
+}
+
+int elementwise_blocks(int64_t count, Dtype dtype) {
+  const int64_t groups = ceil_div(count * (dtype == Dtype::kFloat64 ? 8 : 4), kElementwiseBytes);
+  const int64_t most = device_limits().multiprocessors * 4;
+  return static_cast<int>(std::min(groups, plan_overrides("reduce").value_or("blocks", most)));
+}
+
+// A list as the kernels read it, cut into at most `most_blocks` blocks.
+struct DeviceList {
+  DeviceList(std::span<const Segment> list, int64_t most_blocks) {
+    std::vector<ListEntry> long_list(list.size() > ListTable::kMostInline ? list.size() : 0);
+    ListEntry* entry = long_list.empty() ? table.entries : long_list.data();
+    for (const Segment& segment : list) {
+      table.chunks += ceil_div(segment.count * seqfuse::size_of(segment.dtype), kChunkBytes);
+      *entry++ = {segment.input, segment.output, table.chunks, segment.count, segment.dtype};
+    }
+    table.size = static_cast<int>(list.size());
+    const int64_t blocks = plan_overrides("reduce").value_or("blocks", most_blocks);
+    table.chunks_per_block = round_up(ceil_div(table.chunks, blocks), kThreads / 32);
+    if (long_list.empty()) return;
+    memory = workspace(std::span(long_list).size_bytes());
+    upload(memory.get(), long_list.data(), std::span(long_list).size_bytes(), stream());
+    table.uploaded = static_cast<const ListEntry*>(memory.get());
+  }
+
+  ListTable table{};
+  c10::DataPtr memory;
+};
+
+class CudaBackend final : public Backend {
+  void reduce_axes(const AxisProblem& problem) const override {
+    const Plan plan = make_plan(problem, device_limits(), plan_overrides("reduce"));
+    report_plan("reduce", [&] { return describe(problem, plan); });
+    const TotalKind kind = total_kind(problem.reduction, problem.dtype);
+    c10::DataPtr totals;
+    if (plan.totals > 0) totals = workspace(plan.totals * plan.pass.splits * size_of(kind));
+    const Sink sink{problem.reduction, problem.result, totals.get(), plan.totals,
+                    Indexer(problem.placed)};
+    constexpr std::array kFirstPasses{reduce_rows, reduce_columns, reduce_slabs, reduce_strided};
+    kFirstPasses[static_cast<int>(plan.strategy)](problem, plan, sink, stream());
+    if (plan.totals > 0) merge_totals(kind, plan.merge, sink, stream());
+  }
+
+  void reduce_differences(const DifferenceProblem& problem) const override {
+    const int blocks = elementwise_blocks(problem.count, problem.x.dtype);
+    reduce_to_one(
+        problem.reduction, problem.result, total_kind(problem.reduction, problem.x.dtype), blocks,
+        [&](const Sink& sink) { reduce::reduce_differences(problem, blocks, sink, stream()); });
+  }
+
+  void map(const MapProblem& problem) const override {
+    reduce::map(problem, elementwise_blocks(problem.count, problem.x.dtype), stream());
+  }
+
+  void reduce_list(std::span<const Segment> list, const Reduction& reduction,
+                   const Result& result) const override {
+    const DeviceList device(list, device_limits().multiprocessors * 4);
+    reduce_to_one(reduction, result, TotalKind::kWide, device.table.blocks(),
+                  [&](const Sink& sink) { reduce::reduce_list(device.table, sink, stream()); });
+  }
+
+  void map_list(std::span<const Segment> list, const ListMap& map) const override {
+    const DeviceList device(list, device_limits().multiprocessors * (map.clips ? 16 : 256));
+    reduce::map_list(device.table, map, stream());
+  }
+};
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(seqfuse, CUDA, m) {
+  static const CudaBackend backend;
+  args::register_reduce_backend(m, &backend);
+}
+
+}  // namespace seqfuse::cuda::reduce

@@ -1,0 +1,179 @@
+#include "ops/reduce.h"
+
+#include <ATen/autocast_mode.h>
+#include <ATen/ops/zeros.h>
+#include <seqfuse/reduce.h>
+
+#include "args/reduce_backend.h"
+
+namespace seqfuse {
+
+const ops::ReduceOperators& ops::reductions() {
+  static const ReduceOperators operators;
+  return operators;
+}
+
+// Every other result of the family is float32 or wider as it is, so nothing else is cast.
+at::Tensor ops::autocast_mse_input(const at::Tensor& input, std::string_view reduction) {
+  const at::DeviceType device = input.device().type();
+  const bool casts = reduction == "none" && at::isReducedFloatingType(input.scalar_type()) &&
+                     at::autocast::is_autocast_available(device) &&
+                     at::autocast::is_autocast_enabled(device);
+  return casts ? input.to(at::kFloat) : input;
+}
+
+namespace {
+
+at::Tensor reduce_tensor(const at::Tensor& input, const char* op, double ord,
+                         const ReduceOptions& options) {
+  return ops::reductions().reduce.call(input, op, ord, options.dim(), options.keepdim(),
+                                       options.dtype());
+}
+
+at::Tensor reduce_tensors(at::TensorList inputs, const char* op, double ord,
+                          args::OptionalDtype dtype) {
+  if (inputs.empty()) return at::zeros({}, args::check_result_type(op, at::kFloat, dtype));
+  return ops::reductions().reduce_list.call(inputs, op, ord, dtype);
+}
+
+at::Tensor mse_loss_under_autocast(const at::Tensor& input, const at::Tensor& target,
+                                   std::string_view reduction) {
+  const at::Tensor cast = ops::autocast_mse_input(input, reduction);
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  return ops::reductions().mse_loss.call(cast, target, reduction);
+}
+
+// The gradients that have elements, by device.
+std::vector<std::vector<at::Tensor>> group_by_device(at::TensorList grads) {
+  std::vector<std::vector<at::Tensor>> groups;
+  for (const at::Tensor& grad : grads) {
+    if (grad.numel() == 0) continue;
+    const auto group = std::ranges::find(groups, grad.device(),
+                                         [](const auto& members) { return members[0].device(); });
+    (group == groups.end() ? groups.emplace_back() : *group).push_back(grad);
+  }
+  return groups;
+}
+
+void check_finite(const at::Tensor& norm, double norm_type) {
+  const auto value = norm.item<double>();
+  TORCH_CHECK(std::isfinite(value), args::kClipGradNorm, ": the gradients' norm of order ",
+              norm_type, " is ", value,
+              ", which is non-finite, but error_if_nonfinite=True needs a finite one");
+}
+
+at::Tensor allocate_norm(at::TensorList grads, double /*max_norm*/, double norm_type,
+                         bool /*error_if_nonfinite*/) {
+  const at::ScalarType type = args::check_list(args::check_norm(args::kClipGradNorm, norm_type),
+                                               grads, /*on_one_device=*/false);
+  return at::zeros({}, grads[0].options().dtype(type));
+}
+
+at::Tensor clip_across_devices(at::TensorList grads, double max_norm, double norm_type,
+                               bool error_if_nonfinite) {
+  const ops::ReduceOperators& operators = ops::reductions();
+  at::Tensor result = allocate_norm(grads, max_norm, norm_type, error_if_nonfinite);
+  const auto groups = group_by_device(grads);
+  if (groups.empty()) return result;
+  std::vector<at::Tensor> parts;
+  parts.reserve(groups.size());
+  for (const auto& group : groups) {
+    parts.push_back(std::get<1>(operators.total_norm.call(group, norm_type)).to(result.device()));
+  }
+  const at::Tensor norm = vector_norm(parts, norm_type == 0 ? 1 : norm_type);  // counts add up
+  if (error_if_nonfinite) check_finite(norm, norm_type);
+  for (const auto& group : groups) operators.clip.call(group, norm.to(group[0].device()), max_norm);
+  return result.copy_(norm);
+}
+
+at::Tensor clip_gradients(at::TensorList grads, double max_norm, double norm_type,
+                          bool error_if_nonfinite) {
+  if (std::ranges::any_of(grads, [&](const at::Tensor& grad) {
+        return !grad.defined() || grad.layout() != at::kStrided ||
+               grad.device() != grads[0].device();
+      })) {
+    return clip_across_devices(grads, max_norm, norm_type, error_if_nonfinite);
+  }
+  auto [result, norm] = ops::reductions().total_norm.call(grads, norm_type);
+  if (error_if_nonfinite) check_finite(norm, norm_type);
+  ops::reductions().clip.call(grads, norm, max_norm);
+  return std::move(result);
+}
+
+}  // namespace
+
+at::Tensor l2_loss(const at::Tensor& input, const ReduceOptions& options) {
+  return reduce_tensor(input, "l2_loss", 2, options);
+}
+
+at::Tensor sum(const at::Tensor& input, const ReduceOptions& options) {
+  return reduce_tensor(input, "sum", 1, options);
+}
+
+at::Tensor mean(const at::Tensor& input, const ReduceOptions& options) {
+  return reduce_tensor(input, "mean", 1, options);
+}
+
+at::Tensor vector_norm(const at::Tensor& input, double ord, const ReduceOptions& options) {
+  return reduce_tensor(input, "vector_norm", ord, options);
+}
+
+at::Tensor l2_loss(at::TensorList inputs, std::optional<at::ScalarType> dtype) {
+  return reduce_tensors(inputs, "l2_loss", 2, dtype);
+}
+
+at::Tensor vector_norm(at::TensorList inputs, double ord, std::optional<at::ScalarType> dtype) {
+  return reduce_tensors(inputs, "vector_norm", ord, dtype);
+}
+
+at::Tensor mse_loss(const at::Tensor& input, const at::Tensor& target,
+                    at::Reduction::Reduction reduction) {
+  const char* name = reduction == at::Reduction::Mean  ? "mean"
+                     : reduction == at::Reduction::Sum ? "sum"
+                                                       : "none";
+  return ops::reductions().mse_loss.call(input, target, name);
+}
+
+at::Tensor clip_grad_norm_(at::TensorList parameters, double max_norm, double norm_type,
+                           bool error_if_nonfinite) {
+  std::vector<at::Tensor> grads;
+  grads.reserve(parameters.size());
+  for (const at::Tensor& parameter : parameters) {
+    if (const at::Tensor& grad = parameter.grad(); grad.defined()) grads.push_back(grad);
+  }
+  if (grads.empty()) return at::zeros({}, at::kFloat);
+  return ops::reductions().clip_grad_norm.call(grads, max_norm, norm_type, error_if_nonfinite);
+}
+
+TORCH_LIBRARY_FRAGMENT(seqfuse, m) {
+  // `op` is "l2_loss", "sum", "mean" or "vector_norm"; only the last reads `ord` and `result`.
+  m.def(
+      "_reduce(Tensor input, str op, float ord, int[1] dim, bool keepdim, ScalarType? dtype) "
+      "-> Tensor");
+  m.def(
+      "_reduce_backward(Tensor grad, Tensor input, Tensor? result, str op, float ord, int[1] dim, "
+      "bool keepdim) -> Tensor");
+  m.def("_reduce_list(Tensor[] inputs, str op, float ord, ScalarType? dtype) -> Tensor");
+  m.def(
+      "_reduce_list_backward(Tensor grad, Tensor[] inputs, Tensor? result, str op, float ord) "
+      "-> Tensor[]");
+  m.def("mse_loss(Tensor input, Tensor target, str reduction='mean') -> Tensor");
+  m.def("_mse_loss_backward(Tensor grad, Tensor input, Tensor target, str reduction) -> Tensor");
+  m.def(
+      "clip_grad_norm_(Tensor(a!)[] grads, float max_norm, float norm_type=2.0, "
+      "bool error_if_nonfinite=False) -> Tensor");
+  // Its two halves, for one device.
+  m.def("_total_norm(Tensor[] grads, float ord) -> (Tensor, Tensor)");
+  m.def("_clip_(Tensor(a!)[] grads, Tensor norm, float max_norm) -> ()");
+
+  using enum c10::DispatchKey;
+  m.impl("clip_grad_norm_", torch::dispatch(CompositeExplicitAutograd, TORCH_FN(clip_gradients)));
+  m.impl("clip_grad_norm_", torch::dispatch(Meta, TORCH_FN(allocate_norm)));
+  for (const auto key : {AutocastCPU, AutocastCUDA}) {
+    m.impl("mse_loss", torch::dispatch(key, TORCH_FN(mse_loss_under_autocast)));
+  }
+}
+
+TORCH_LIBRARY_IMPL(seqfuse, Meta, m) { args::register_reduce_backend(m, nullptr); }
+
+}  // namespace seqfuse

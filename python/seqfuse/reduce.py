@@ -1,0 +1,110 @@
+"""L2 loss, sums, means, norms, squared error and gradient clipping.
+
+Half input gives a float32 result, and a result that fits its dtype never overflows or underflows
+on the way.
+"""
+
+import types
+import warnings
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from seqfuse import _sharded
+
+Dims = int | Sequence[int] | None
+
+_reduce = torch.ops.seqfuse._reduce.default
+_reduce_list = torch.ops.seqfuse._reduce_list.default
+_mse_loss = torch.ops.seqfuse.mse_loss.default
+_clip_grad_norm = torch.ops.seqfuse.clip_grad_norm_.default
+
+
+def _compute(
+    op: str,
+    ord: float,
+    input: Tensor | Iterable[Tensor],
+    dim: Dims,
+    keepdim: bool,
+    dtype: torch.dtype | None,
+) -> Tensor:
+    result: Tensor
+    if isinstance(input, Tensor):
+        axes = () if dim is None else (dim,) if isinstance(dim, int) else dim
+        result = _reduce(input, op, ord, axes, keepdim, dtype)
+    elif dim is not None or keepdim:
+        raise ValueError(
+            f"{op}: got dim={dim} and keepdim={keepdim}, but an iterable of tensors needs neither"
+        )
+    elif tensors := list(input):
+        result = _reduce_list(tensors, op, ord, dtype)
+    else:
+        result = _reduce_list([torch.zeros(0, dtype=torch.float32)], op, ord, dtype)
+    return result
+
+
+def l2_loss(
+    input: Tensor | Iterable[Tensor],
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """sum(x²) / 2, along `dim` of a tensor, or over all elements of several tensors."""
+    return _compute("l2_loss", 2.0, input, dim, keepdim, dtype)
+
+
+def sum(
+    input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Tensor:
+    """As `torch.sum`, for floating-point input."""
+    return _compute("sum", 1.0, input, dim, keepdim, dtype)
+
+
+def mean(
+    input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Tensor:
+    """As `torch.mean`."""
+    return _compute("mean", 1.0, input, dim, keepdim, dtype)
+
+
+def vector_norm(
+    input: Tensor | Iterable[Tensor],
+    ord: float = 2,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """As `torch.linalg.vector_norm`. Several tensors count as one vector."""
+    return _compute("vector_norm", ord, input, dim, keepdim, dtype)
+
+
+def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    """As `torch.nn.functional.mse_loss`. With `reduction="none"`, in the input's dtype."""
+    result: Tensor = _mse_loss(input, target, reduction)
+    return result
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """As `torch.nn.utils.clip_grad_norm_`, with the norm in float32 or wider.
+
+    Waits for the GPU only if `error_if_nonfinite` is set. `foreach` changes nothing: all gradients
+    are always handled at once.
+    """
+    listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if not listed and isinstance(parameters, types.GeneratorType):
+        warnings.warn("clip_grad_norm_: `parameters` is an empty generator", stacklevel=2)
+    grads = [grad for parameter in listed if (grad := parameter.grad) is not None]
+    if not grads:
+        return torch.tensor(0.0)
+    clip = _sharded.clip_grad_norm_ if _sharded.any_is_sharded(grads) else _clip_grad_norm
+    norm: Tensor = clip(grads, float(max_norm), float(norm_type), error_if_nonfinite)
+    return norm

@@ -1,0 +1,90 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import seqfuse
+from reduce_reference import ROUNDING, embedded, random_values, result_dtype
+from support import DTYPES, relative_error
+
+REDUCTIONS = ["mean", "sum", "none"]
+
+
+def check_mse_loss(input, target, reduction):
+    pair = [x.requires_grad_() for x in (input, target)]
+    wide = [x.detach().double().requires_grad_() for x in pair]
+    got = seqfuse.mse_loss(*pair, reduction=reduction)
+    want = torch.nn.functional.mse_loss(*torch.broadcast_tensors(*wide), reduction=reduction)
+    assert got.dtype == (
+        input.dtype if reduction == "none" else result_dtype(input.dtype, target.dtype)
+    )
+    assert relative_error(got, want.to(got.dtype)) < ROUNDING[got.dtype]
+    upstream = torch.rand_like(got) / 16 + 0.01
+    mine, theirs = (
+        torch.autograd.grad(got, pair, upstream),
+        torch.autograd.grad(want, wide, upstream.double()),
+    )
+    for x, a, b in zip(pair, mine, theirs, strict=True):
+        assert a.dtype == x.dtype
+        assert relative_error(a, b.to(x.dtype)) < 2 * ROUNDING[x.dtype]
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_equals_float64(device, dtype, reduction):
+    input, target = random_values((2, 70, 1001), dtype, device)
+    check_mse_loss(input, -target, reduction)
+
+
+@settings(max_examples=80)
+@given(
+    st.data(),
+    st.lists(st.sampled_from([1, 2, 3, 8, 17, 40]), max_size=3),
+    st.sampled_from(REDUCTIONS),
+)
+def test_any_broadcast_layout_and_dtypes(device, data, shape, reduction):
+    def operand():
+        own = [data.draw(st.sampled_from([size, size, 1])) for size in shape]
+        own = own[data.draw(st.sampled_from([0, 0, 1])) :]
+        values = random_values(own, data.draw(st.sampled_from(DTYPES)), device)
+        order, gap = data.draw(st.permutations(range(len(own)))), data.draw(st.integers(0, 1))
+        return embedded(values, order, data.draw(st.integers(0, 1)), [gap] * len(own))
+
+    check_mse_loss(operand(), operand().neg_(), reduction)
+
+
+def test_nothing_overflows_on_the_way(device):
+    half = torch.tensor([300, 0], dtype=torch.float16, device=device)
+    assert seqfuse.mse_loss(half, torch.zeros_like(half)).item() == 45_000
+    for dtype, root in ((torch.float32, 2.0**64), (torch.float64, 2.0**512)):
+        x = torch.tensor([root, 0], dtype=dtype, device=device)
+        assert seqfuse.mse_loss(x, torch.zeros_like(x)).item() == root / 2 * root
+
+
+def test_the_gradient_of_a_broadcast_half_target_does_not_underflow(device):
+    target = torch.zeros((), dtype=torch.float16, device=device, requires_grad=True)
+    input = torch.full((2**18,), 2.0**-10, dtype=torch.float16, device=device)
+    seqfuse.mse_loss(input, target).backward()
+    assert target.grad.item() == -(2.0**-9)
+
+
+def test_empty_input(device):
+    input = torch.empty(0, 3, device=device)
+    target = torch.ones(3, device=device, requires_grad=True)
+    assert math.isnan(seqfuse.mse_loss(input, target).item())
+    assert seqfuse.mse_loss(input, target, reduction="none").shape == (0, 3)
+    loss = seqfuse.mse_loss(input, target, reduction="sum")
+    assert loss.item() == 0
+    assert torch.autograd.grad(loss, target)[0].tolist() == [0, 0, 0]
+
+
+def test_bad_arguments(device):
+    x = torch.ones(2, 3, device=device)
+    with pytest.raises(RuntimeError, match=r"target has shape \[2\], but needs to broadcast"):
+        seqfuse.mse_loss(x, x[:, 0])
+    with pytest.raises(ValueError, match="mse_loss: reduction is 'max'"):
+        seqfuse.mse_loss(x, x, reduction="max")
+    with pytest.raises(TypeError, match="mse_loss: target has dtype Long"):
+        seqfuse.mse_loss(x, x.long())
