@@ -24,6 +24,7 @@ def allow_compiling() -> None:
     from torch._dynamo import config  # slow to import, so not before an LSTM exists
 
     config._config["allow_rnn"].default = True  # type: ignore[attr-defined]
+    config.allow_rnn = True  # an earlier torch.export has pinned this thread to the old default
 
 
 class LSTM(nn.LSTM):

@@ -145,6 +145,16 @@ def test_packed_input_runs_inside_a_compiled_model(device):
     torch.testing.assert_close(torch.compile(lstm, backend="aot_eager")(x), lstm(x))
 
 
+def test_a_module_made_after_an_export_compiles():
+    result = run_python("""
+import seqfuse, torch
+torch.export.export(torch.nn.ReLU(), (torch.ones(2),))
+compiled = torch.compile(torch.nn.Sequential(seqfuse.LSTM(3, 4)), backend="eager", fullgraph=True)
+print(compiled(torch.ones(2, 3))[0].shape)
+""")
+    assert result.stdout.strip() == "torch.Size([2, 4])", result.stderr
+
+
 def test_an_unpickled_module_compiles_on_any_thread(tmp_path):
     torch.save(seqfuse.LSTM(3, 4), tmp_path / "lstm.pt")
     result = run_python(f"""
