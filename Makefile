@@ -11,6 +11,7 @@ PYTHON ?= python3
 ENV := build/env
 BIN := $(ENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
+TOOLS := $(ENV)/torch.done $(ENV)/build.done
 RUN := PATH="$(CURDIR)/$(BIN):$$PATH"
 
 # These builds stay on this machine, so they are for its GPUs, or for the CPU alone.
@@ -31,13 +32,13 @@ demo: $(ENV)/demo.done build
 test: $(ENV)/test.done $(ENV)/models.done configure-tests build
 	$(call COMPILE,build/make) --target seqfuse_tests
 	$(RUN) ctest --test-dir build/make --output-on-failure
-	$(RUN) python -m pytest -n auto --maxprocesses 4 $(ARGS)
+	$(RUN) python -m pytest -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
 
 bench: $(ENV)/bench.done $(ENV)/models.done build
 	$(RUN) python benchmarks/run.py $(ARGS)
 
 # clang-tidy sees every C++ file that this configuration compiles; CUDA files get nvcc's warnings.
-lint: $(ENV)/lint.done configure-tests
+lint: $(ENV)/lint.done $(ENV)/bench.done configure-tests
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
@@ -47,7 +48,7 @@ lint: $(ENV)/lint.done configure-tests
 	  xargs -n 1 -P $(MAX_JOBS) $(BIN)/clang-tidy -p build/make --quiet
 
 # Python itself is not instrumented, so the runtimes are preloaded and its leaks go unreported.
-sanitize: $(ENV)/test.done
+sanitize: $(TOOLS) $(ENV)/test.done
 	$(CONFIGURE) -B build/sanitize -DSEQFUSE_TESTS=ON -DSEQFUSE_SANITIZE=ON -DSEQFUSE_CUDA=OFF \
 	  -DSEQFUSE_PACKAGE_DIR="$(CURDIR)/build/sanitize/seqfuse"
 	$(call COMPILE,build/sanitize)
@@ -57,13 +58,13 @@ sanitize: $(ENV)/test.done
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  python -m pytest -s -m "not cuda and not toolchain" $(ARGS)
 
-build: $(ENV)/build.done
+build: $(TOOLS)
 	$(CONFIGURE) -B build/make
 	rm -f python/seqfuse/libseqfuse.so  # another build folder may have put its own there
 	$(call COMPILE,build/make) --target _C
 	$(RUN) cmake --install build/make --prefix python/seqfuse >/dev/null
 
-configure-tests: $(ENV)/build.done
+configure-tests: $(TOOLS)
 	$(CONFIGURE) -B build/make -DSEQFUSE_TESTS=ON
 
 clean:
@@ -81,11 +82,12 @@ $(ENV)/created:
 	touch $@
 
 # Other people's models, for tests and benchmarks, which skip them if none suits this torch.
-$(ENV)/models.done: $(ENV)/build.done
+$(ENV)/models.done: $(ENV)/torch.done
 	-$(PIP) install --quiet torchaudio torchvision \
 	  "torch==$$($(BIN)/python -c 'import torch; print(torch.__version__.split("+")[0])')"
 	touch $@
 
+# A dependency group of pyproject.toml. Programs must be in $(BIN) even if the user has them.
 $(ENV)/%.done: $(ENV)/created pyproject.toml
-	$(PIP) install --group $*
+	$(PIP) install --group $* $(if $(filter $*,build lint),--ignore-installed)
 	touch $@
