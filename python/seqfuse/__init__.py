@@ -1,6 +1,7 @@
 """Fast, exact operators for sequence models in PyTorch."""
 
 from seqfuse._library import __version__, cmake_prefix_path  # first: it registers the operators
+from seqfuse.conversion import convert, revert
 from seqfuse.ctc import (
     CTCLoss,
     ctc_align,
@@ -29,6 +30,7 @@ __all__ = [
     "__version__",
     "clip_grad_norm_",
     "cmake_prefix_path",
+    "convert",
     "ctc_align",
     "ctc_beam_search",
     "ctc_greedy_decode",
@@ -41,6 +43,7 @@ __all__ = [
     "max_pool2d",
     "mean",
     "mse_loss",
+    "revert",
     "sum",
     "vector_norm",
 ]

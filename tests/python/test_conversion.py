@@ -1,0 +1,112 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize
+
+import seqfuse
+from seqfuse.__main__ import Recogniser
+from support import relative_error
+
+PAIRS = [
+    (lambda: nn.LSTM(3, 4), seqfuse.LSTM),
+    (nn.CTCLoss, seqfuse.CTCLoss),
+    (lambda: nn.Conv1d(2, 4, 3, groups=2), seqfuse.DepthwiseConv1d),
+    (lambda: nn.Conv2d(2, 2, 3, groups=2), seqfuse.DepthwiseConv2d),
+    (lambda: nn.MaxPool1d(2), seqfuse.MaxPool1d),
+    (lambda: nn.MaxPool2d(2), seqfuse.MaxPool2d),
+]
+
+
+def classes(model):
+    return [type(module) for module in model.modules()]
+
+
+@pytest.mark.parametrize(("make", "ours"), PAIRS, ids=[ours.__name__ for _, ours in PAIRS])
+def test_each_kind_goes_there_and_back(make, ours):
+    module = make()
+    stock, attributes, description = type(module), set(vars(module)), repr(module)
+    assert seqfuse.convert(module) is module
+    assert type(module) is ours
+    assert type(seqfuse.convert(module)) is ours
+    assert type(pickle.loads(pickle.dumps(module))) is ours
+    assert seqfuse.revert(module) is module
+    assert (type(module), set(vars(module)), repr(module)) == (stock, attributes, description)
+
+
+def test_other_modules_are_left_alone():
+    class Own(nn.LSTM):
+        pass
+
+    class OwnOnOurs(seqfuse.LSTM):
+        pass
+
+    model = nn.ModuleList([Own(2, 2), OwnOnOurs(2, 2, reverse=True), nn.LSTMCell(2, 2)])
+    model += [nn.GRU(2, 2), nn.Conv1d(1, 4, 3), nn.Conv2d(4, 4, 3, groups=2)]
+    model += [nn.ConvTranspose1d(2, 2, 3, groups=2), nn.Conv3d(2, 2, 1, groups=2)]
+    before = classes(model)
+    assert classes(seqfuse.convert(model)) == before
+    assert classes(seqfuse.revert(model)) == before
+
+
+def test_an_existing_optimizer_and_hooks_keep_working(device):
+    stock = Recogniser().to(device, torch.float64)
+    ours, calls = copy.deepcopy(stock), []
+    ours.lstm.register_forward_hook(lambda module, *_: calls.append(type(module)))
+    optimizers = [torch.optim.SGD(model.parameters(), 0.1, 0.9) for model in (stock, ours)]
+    signals, targets = torch.randn(2, 16, 20, device=device).double(), torch.randint(1, 6, (2, 3))
+    for change in [seqfuse.convert, seqfuse.revert, seqfuse.convert]:
+        change(ours)
+        for model, optimizer in zip((stock, ours), optimizers, strict=True):
+            optimizer.zero_grad()
+            model(signals, targets.to(device)).backward()
+            optimizer.step()
+    assert calls == [seqfuse.LSTM, nn.LSTM, seqfuse.LSTM]
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict(), rtol=1e-9, atol=1e-11)
+
+
+def test_a_converted_ctc_loss_takes_scores_as_they_are():
+    arguments = torch.randn(6, 1, 4), torch.tensor([[1, 2]]), [6], [2]
+    torch.testing.assert_close(seqfuse.convert(nn.CTCLoss())(*arguments), nn.CTCLoss()(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("make", "weight", "ours"),
+    [
+        (lambda: nn.LSTM(4, 4), "weight_hh_l0", seqfuse.LSTM),
+        (lambda: nn.Conv1d(4, 4, 3, groups=4), "weight", seqfuse.DepthwiseConv1d),
+    ],
+)
+def test_parametrizations_stay(make, weight, ours):
+    stock = parametrizations.weight_norm(make().double(), weight)
+    module = seqfuse.convert(copy.deepcopy(stock))
+    assert parametrize.type_before_parametrizations(module) is ours
+    assert not isinstance(stock, ours)
+    assert list(module.state_dict()) == list(stock.state_dict())
+
+    input = torch.randn(5, 4, 4, dtype=torch.float64)
+    want = torch.autograd.grad(stock(input)[0].sum(), list(stock.parameters()))
+    for change in [copy.deepcopy, seqfuse.revert, seqfuse.convert]:
+        module = change(module)
+        got = torch.autograd.grad(module(input)[0].sum(), list(module.parameters()))
+        assert all(relative_error(*pair) < 1e-12 for pair in zip(got, want, strict=True))
+    assert type(parametrize.remove_parametrizations(module, weight)) is ours
+
+
+@pytest.mark.parametrize(
+    ("module", "option"),
+    [(lambda: seqfuse.LSTM(2, 2, reverse=True), "reverse"), (seqfuse.CTCLoss, "normalize")],
+)
+def test_revert_refuses_what_stock_cannot_express_and_changes_nothing(module, option):
+    model = nn.ModuleDict({"first": seqfuse.LSTM(2, 2), "second": module()})
+    before = classes(model)
+    with pytest.raises(ValueError, match=f"revert: second has {option}=True"):
+        seqfuse.revert(model)
+    assert classes(model) == before
+
+
+def test_only_a_module_can_be_converted():
+    with pytest.raises(TypeError, match="model is a list"):
+        seqfuse.convert([nn.LSTM(2, 2)])
