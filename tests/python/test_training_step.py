@@ -1,0 +1,89 @@
+"""A whole training step, with a module of every family, under PyTorch's training machinery."""
+
+import copy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from op_table import assert_same_bits
+from support import relative_error
+from whole_model import Model, draw_batch, train_step, weights_of
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("autocast", [False, True])
+def test_one_cuda_graph_holds_the_step(autocast):
+    eager = Model().cuda()
+    graphed, batch = copy.deepcopy(eager), draw_batch("cuda")
+    steps = [
+        torch.autocast("cuda", torch.bfloat16, autocast, cache_enabled=False)(
+            lambda model=model: train_step(model, batch)
+        )
+        for model in (eager, graphed)
+    ]
+    assert_same_bits([steps[0]()], [steps[1]()])
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        loss = steps[1]()
+    for _ in range(3):
+        torch._foreach_copy_(batch, draw_batch("cuda"))
+        graph.replay()
+        assert_same_bits([loss, weights_of(graphed)], [steps[0](), weights_of(eager)])
+
+
+def test_grad_scaler_skips_overflows_and_then_follows_float32(device):
+    exact = Model().to(device)
+    mixed, batch, start = copy.deepcopy(exact), draw_batch(device), weights_of(exact)
+    optimizer = torch.optim.SGD(mixed.parameters(), 0.1)
+    scaler = torch.amp.GradScaler(device.type, init_scale=2.0**40, backoff_factor=2.0**-32)
+    for overflows in [True, False]:
+        optimizer.zero_grad()
+        with torch.autocast(device.type, torch.float16):
+            loss = mixed(*batch)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert torch.equal(weights_of(mixed), start) == overflows
+    train_step(exact, batch, max_norm=torch.inf)
+    assert relative_error(weights_of(mixed) - start, weights_of(exact) - start) < 2e-2
+
+
+def test_a_checkpointed_model_with_dropout_trains_the_same(device):
+    plain = Model(dropout=0.5).to(device, torch.float64)
+    saving, batch = copy.deepcopy(plain), draw_batch(device, torch.float64)
+    saving.forward = lambda *batch: checkpoint(Model.forward, saving, *batch, use_reentrant=False)
+    for model in (plain, saving):
+        torch.manual_seed(1)
+        train_step(model, batch)
+    assert_same_bits([weights_of(saving)], [weights_of(plain)])
+
+
+@pytest.mark.toolchain
+def test_inductor_compiles_the_model_once_for_all_lengths(device):
+    torch.compiler.reset()
+    eager = Model().to(device, torch.float64)
+    compiled = torch.compile(copy.deepcopy(eager), fullgraph=True, dynamic=True)
+    for frames, stance in [(46, "default"), (31, "fail_on_recompile"), (200, "fail_on_recompile")]:
+        batch = draw_batch(device, torch.float64, frames)
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(train_step(compiled, batch), train_step(eager, batch))
+    torch.testing.assert_close(weights_of(compiled), weights_of(eager))
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+def test_ddp_and_fsdp2_with_two_processes_match_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    worker = [Path(__file__).with_name("distributed_worker.py"), tmp_path]
+    subprocess.run([*torchrun, *loopback, *worker], check=True, timeout=300)
+
+    torch.manual_seed(0)
+    model = Model().double()
+    for _ in range(3):
+        train_step(model, draw_batch("cpu", torch.float64))
+    for wrapper in ["ddp", "fsdp2"]:
+        assert relative_error(torch.load(tmp_path / wrapper), weights_of(model)) < 1e-12
