@@ -60,3 +60,18 @@ def test_every_layout(strategy, layout, dtype):
         check_against_oracle(**problem)
         check_against_oracle(**problem, losses=())
         check_against_oracle(**problem, losses=("c_n",))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "units", "hidden"),
+    [("cluster", 16, 90), ("cluster", 32, 250), ("polled", 16, 33), ("polled", 16, 500)],
+)
+def test_every_exact_kernel(strategy, units, hidden):
+    problem = random_problem(
+        "cuda", torch.float32, 7, 27, 9, hidden, state=True, ragged=True, resets=True
+    )
+    with (
+        torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
+        strategy_forced(strategy, units=units, tiles=2),
+    ):
+        check_against_oracle(**problem, bound=2e-6)

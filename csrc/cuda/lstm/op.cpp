@@ -135,8 +135,13 @@ void forward(const args::LstmLayer& given, const args::LstmOutputs& outputs) {
 void backward(const args::LstmLayer& given, const args::LstmUpstream& upstream,
               const args::LstmGradients& gradients) {
   Call call(given, Pass::kBackward, upstream.gates, upstream.cells);
-  const at::Tensor grad_output =
-      upstream.grad_output.defined() ? upstream.grad_output.contiguous() : at::Tensor();
+  at::Tensor grad_output = upstream.grad_output;
+  // The persistent kernels read it in aligned words.
+  if (grad_output.defined() &&
+      (!grad_output.is_contiguous() ||
+       reinterpret_cast<uintptr_t>(grad_output.const_data_ptr()) % 4 != 0)) {
+    grad_output = grad_output.clone(at::MemoryFormat::Contiguous);
+  }
   run_backward(call.context, call.plan, call.layer, matrix_of(grad_output),
                {array_of(upstream.grad_h_n), array_of(upstream.grad_c_n)},
                {array_of(gradients.input),

@@ -18,12 +18,10 @@ const char* name_of(Exchange exchange) {
 }
 
 bool can_be_persistent(const Problem& problem, const Device& device) {
-  const bool has_16_bit_products =
-      size_of(problem.dtype) == 2 || (problem.dtype == Dtype::kFloat32 && problem.allows_tf32);
   const int64_t cells =
       problem.steps * round_up(problem.batch, kTile) * problem.directions * problem.padded_hidden;
-  return has_16_bit_products && !problem.has_projection && device.limits.architecture >= 80 &&
-         cells <= std::numeric_limits<uint32_t>::max();
+  return problem.dtype != Dtype::kFloat64 && !problem.has_projection &&
+         device.limits.architecture >= 80 && cells <= std::numeric_limits<uint32_t>::max();
 }
 
 // The kernels rely on it: all but their last chunk of the hidden state is full.
@@ -31,8 +29,9 @@ bool is_smallest_that_fits(const PersistentKernel& kernel, int64_t hidden,
                            std::span<const PersistentKernel> kernels) {
   return kernel.max_hidden >= hidden &&
          std::none_of(kernels.begin(), kernels.end(), [&](const PersistentKernel& other) {
-           return other.exchange == kernel.exchange && other.units == kernel.units &&
-                  other.max_hidden >= hidden && other.max_hidden < kernel.max_hidden;
+           return other.exchange == kernel.exchange && other.is_exact == kernel.is_exact &&
+                  other.units == kernel.units && other.max_hidden >= hidden &&
+                  other.max_hidden < kernel.max_hidden;
          });
 }
 
@@ -86,7 +85,8 @@ Plan choose_plan(const Problem& problem, Device device, std::span<const Persiste
   const int most_tiles = int(std::min<int64_t>(ceil_div(problem.batch, kTile), kMostTiles));
   const int forced_tiles = int(std::min<int64_t>(overrides.value_or("tiles", 0), most_tiles));
   for (const PersistentKernel& kernel : kernels) {
-    if (!overrides.allows(name_of(kernel.exchange)) ||
+    if (kernel.is_exact != problem.needs_exact_products() ||
+        !overrides.allows(name_of(kernel.exchange)) ||
         overrides.value_or("units", kernel.units) != kernel.units ||
         !is_smallest_that_fits(kernel, problem.padded_hidden, kernels)) {
       continue;

@@ -17,6 +17,8 @@ struct Problem {
   bool allows_tf32, has_projection;
   int64_t steps, batch, padded_hidden;
   int directions;
+
+  bool needs_exact_products() const { return dtype == Dtype::kFloat32 && !allows_tf32; }
 };
 
 struct Device {

@@ -1,7 +1,7 @@
 // The forward exchange: every block gets the tile's whole hidden state.
 //
-// A packet is 8 units of one sequence. A mailbox is [chunk][sequence][4 packets], so that lane l of
-// a warp finds its operand for a chunk in that chunk's packet l. kSplits warps share the chunks.
+// A packet is 8 units of one sequence. kSplits warps share each stretch of the state, and a mailbox
+// is [stretch][plane][split][sequence][4 packets]: each lane's operand is one packet.
 #pragma once
 
 #include "core/integer.h"
@@ -11,38 +11,45 @@
 
 namespace seqfuse::cuda::lstm {
 
-template <class Seat>
-__device__ int own_packet(const Seat& seat) {
-  return seat.unit / kChunk * kWarpSize + seat.member * 4 + seat.unit % kChunk / 8;
+// A warp's cells make 4 packets. Lane l sends packet l % 4, so that neighbouring lanes write to
+// neighbouring places. This is the lane where that packet starts.
+__device__ inline int first_lane_of_packet() { return threadIdx.x % 4 * 8; }
+
+template <int kSplits, int kPlanes, int kUnits, int kThreads>
+__device__ int own_packet(const Seat<kUnits, kThreads>& seat) {
+  const int cell = seat.cell - seat.lane + first_lane_of_packet();
+  const int unit = seat.block * kUnits + cell % kUnits, chunk = unit / kChunk;
+  return (chunk / kSplits * kPlanes * kSplits + chunk % kSplits) * kWarpSize + cell / kUnits * 4 +
+         unit % kChunk / 8;
 }
 
-template <Exchange kExchange, int kUnits, int kChunks>
+template <Exchange kExchange, int kPlanes, int kUnits, int kChunks>
 class AllGather;
 
-template <int kUnits, int kChunks>
-class AllGather<Exchange::kCluster, kUnits, kChunks>
-    : public ClusterChannel<kChunks * 2 * kWarpSize> {
+template <int kPlanes, int kUnits, int kChunks>
+class AllGather<Exchange::kCluster, kPlanes, kUnits, kChunks>
+    : public ClusterChannel<kChunks * kPlanes * 2 * kWarpSize> {
  public:
   static constexpr int kThreads = kUnits * kTile, kSplits = 2;
   using typename AllGather::ClusterChannel::Box;
 
   __device__ AllGather(const Seat<kUnits, kThreads>& seat, Box* boxes)
-      : AllGather::ClusterChannel(boxes, seat.teams.tiles, own_packet(seat),
-                                  seat.teams.blocks * kUnits * sizeof(uint4)),
+      : AllGather::ClusterChannel(boxes, seat.teams.tiles, own_packet<kSplits, kPlanes>(seat),
+                                  seat.teams.blocks * kPlanes * kUnits * sizeof(uint4)),
         operands_(boxes->packets[threadIdx.x % (kSplits * kWarpSize)]),
         teams_(seat.teams),
-        peer_(pinned(seat.lane % 8)) {}
+        peer_(pinned(seat.lane / 4)) {}
 
-  // The 8 lanes that hold one packet share out the blocks.
-  __device__ void send(Round round, uint4 packet) const {
+  __device__ void send(Round round, int plane, uint4 packet) const {
 #pragma unroll
     for (int first = 0; first < kChunks * kSplits * kChunk / kUnits; first += 8) {
-      if (first + peer_ < teams_.blocks) this->send_to(first + peer_, round, packet);
+      if (first + peer_ >= teams_.blocks) continue;
+      this->send_to(first + peer_, round, packet, plane * kSplits * kWarpSize);
     }
   }
 
-  __device__ uint4 operand(Round round, int chunk) const {
-    return operands_[round.box][chunk * kSplits * kWarpSize];
+  __device__ uint4 operand(Round round, int chunk, int plane) const {
+    return operands_[round.box][(chunk * kPlanes + plane) * kSplits * kWarpSize];
   }
 
  private:
@@ -51,25 +58,28 @@ class AllGather<Exchange::kCluster, kUnits, kChunks>
   int peer_;
 };
 
-template <int kUnits, int kChunks>
-class AllGather<Exchange::kPolled, kUnits, kChunks>
-    : public PolledChannel<kChunks * kPollingThreads, kChunks - 1, kChunks> {
+template <int kPlanes, int kUnits, int kChunks>
+class AllGather<Exchange::kPolled, kPlanes, kUnits, kChunks>
+    : public PolledChannel<kChunks * kPlanes * kPollingThreads, (kChunks - 1) * kPlanes,
+                           kChunks * kPlanes> {
  public:
   static constexpr int kThreads = kPollingThreads, kSplits = kThreads / kWarpSize;
   using typename AllGather::PolledChannel::Box;
 
   __device__ AllGather(const Seat<kUnits, kThreads>& seat, Box*)
       : AllGather::PolledChannel(
-            seat.teams, seat.team_of_launch, own_packet(seat), threadIdx.x,
-            ceil_div(seat.teams.blocks * kUnits - seat.warp * kChunk - seat.lane % 4 * 8,
-                     kSplits * kChunk)),
-        is_sender_(pinned(int(seat.lane % 8 == 0))) {}
+            seat.teams, seat.team_of_launch, own_packet<kSplits, kPlanes>(seat), /*inbox=*/0,
+            kPlanes * ceil_div(seat.teams.blocks * kUnits - seat.warp * kChunk - seat.lane % 4 * 8,
+                               kSplits * kChunk)),
+        is_sender_(pinned(int(seat.lane < 4))) {}
 
-  __device__ void send(Round round, uint4 packet) const {
-    if (is_sender_) this->post(round, packet);
+  __device__ void send(Round round, int plane, uint4 packet) const {
+    if (is_sender_) this->post(round, packet, plane * kThreads);
   }
 
-  __device__ uint4 operand(Round, int chunk) const { return this->packet(chunk); }
+  __device__ uint4 operand(Round, int chunk, int plane) const {
+    return this->packet(chunk * kPlanes + plane);
+  }
 
  private:
   int is_sender_;

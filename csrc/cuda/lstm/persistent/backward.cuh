@@ -3,24 +3,33 @@
 // rows of the transposed weights, and sends the shares to their owners.
 #pragma once
 
-#include "cuda/lstm/cell.cuh"
+#include "cuda/lstm/persistent/itinerary.cuh"
 #include "cuda/lstm/persistent/reduce_scatter.cuh"
 
 namespace seqfuse::cuda::lstm {
 
-template <class T, Exchange kExchange_, int kUnits_, int kChunks>
+template <class T, int kPlanes_, Exchange kExchange_, int kUnits_, int kChunks>
 class BackwardBlock {
  public:
   using Arguments = PersistentBackward;
   using Channel = ReduceScatter<T, kExchange_, kUnits_, kChunks>;
   static constexpr Exchange kExchange = kExchange_;
-  static constexpr int kUnits = kUnits_, kThreads = Channel::kThreads;
+  static constexpr int kPlanes = kPlanes_, kUnits = kUnits_, kThreads = Channel::kThreads;
   static constexpr int kMaxHidden = kChunks * kThreads;
 
-  // Turns alternate between two. Eight spare columns spread a warp's loads over the banks.
-  struct alignas(16) Scratch {
-    StoredGates<Operand<T>> operands[kTile][kUnits + 8];
+  struct alignas(16) Operands {
+    uint2 planes[kPlanes][kTile][kUnits + 8];  // the spare columns spread loads over the banks
     float inverse_scales[kTile];
+  };
+  using GateInputs = SavedGates<T>[kUnits * kTile];
+  using OtherInputs =
+      uint2[kUnits * kTile];  // the cell before; the word with the output's gradient
+
+  struct Shared {
+    TurnRing turns;
+    Operands operands[2];  // of even and odd turns
+    GateInputs gates[kInputRing];
+    OtherInputs others[kInputRing];
     typename Channel::Scratch exchange;
   };
 
@@ -28,17 +37,21 @@ class BackwardBlock {
     float2 carried[kUnits * kTile];  // each thread's gradients of its cell and of its final output
   };
 
-  __device__ BackwardBlock(const Arguments& arguments, Scratch* scratch,
-                           typename Channel::Box* boxes, Tile* tiles)
+  __device__ BackwardBlock(const Arguments& arguments, Shared& shared, typename Channel::Box* boxes,
+                           Tile* tiles)
       : pass_(arguments.pass),
         bias_sums_(arguments.bias_sums),
         seat_{arguments.pass, arguments.teams},
-        channel_(seat_, boxes, scratch->exchange),
+        channel_(seat_, boxes, shared.exchange),
+        turns_(seat_, shared.turns),
+        gates_(shared.gates[0][seat_.cell]),
+        others_(shared.others[0][seat_.cell]),
         carried_(tiles->carried[seat_.cell]),
-        operand_out_(scratch->operands[seat_.member][seat_.local_unit]),
-        operands_in_(reinterpret_cast<uint4*>(scratch->operands[seat_.lane / 4])[seat_.lane % 4]),
-        scale_out_(scratch->inverse_scales[seat_.member]),
-        scales_in_(reinterpret_cast<float2*>(scratch->inverse_scales)[seat_.lane % 4]),
+        operand_out_(shared.operands->planes[0][seat_.member][seat_.local_unit]),
+        operands_in_(
+            reinterpret_cast<uint4*>(shared.operands->planes[0][seat_.lane / 4])[seat_.lane % 4]),
+        scale_out_(shared.operands->inverse_scales[seat_.member]),
+        scales_in_(reinterpret_cast<float2*>(shared.operands->inverse_scales)[seat_.lane % 4]),
         first_owner_(pinned(Share<T, kUnits>::first_owner())) {}
 
   __device__ void run() {
@@ -50,12 +63,14 @@ class BackwardBlock {
   }
 
  private:
-  static constexpr int kOctets = kUnits / 8, kChains = kChunks == 1 && kOctets > 2 ? 2 : 1;
+  using Math = MathOf<kPlanes>;
+  static constexpr int kOctets = kUnits / 8, kChains = kChunks == 1 ? 2 : 1;
+  static constexpr int kPlaneSize = kTile * (kUnits + 8);
 
+  // What the forward pass left of a cell. All zeros if the cell is not active.
   struct Saved {
-    SavedGates<T> gates;
-    float cell_before;
-    T grad_output;
+    Gates<float> gates;
+    float cell_before, tanh_cell, grad_output;
   };
 
   __device__ void begin() {
@@ -69,69 +84,73 @@ class BackwardBlock {
     }
   }
 
-  __device__ Saved load(const Turn& turn) const {
-    Saved saved{};
-    if (!seat_.is_real() || !turn.is(Turn::kActive)) return saved;
-    saved.gates = seat_.template element<SavedGates<T>>(pass_.gates, turn.cell);
-    saved.cell_before = seat_.template element<float>(pass_.cells, turn.cell);
-    if (pass_.grad_output.data == nullptr) return saved;
-    saved.grad_output = seat_.template element<T>(pass_.grad_output, turn.output);
+  __device__ void take_turns() {
+    channel_.request(turns_.at(0).round());
+    turns_.run(
+        [&](const Turn& turn, uint32_t slot) { fetch(turn, slot); },
+        [&](const Turn& turn, const Turn& next, uint32_t index) { take(turn, next, index); });
+  }
+
+  // Whether the thread's 16-bit output gradient is the upper half of its word.
+  __device__ uint32_t upper_half(const Turn& turn) const {
+    return sizeof(T) == 2 ? (turn.output + seat_.unit) % 2 : 0;
+  }
+
+  __device__ void fetch(const Turn& turn, uint32_t slot) const {
+    if (!seat_.has_cell()) return;
+    const bool active = seat_.is_active(turn);
+    copy_async_or_zero<sizeof(SavedGates<T>)>(
+        active, gates_.address(slot),
+        seat_.template element<SavedGates<T>>(pass_.gates, turn.cell));
+    copy_async_or_zero<4>(active, others_.address(slot),
+                          seat_.template element<float>(pass_.cells, turn.cell));
+    const uint32_t upper = upper_half(turn);
+    copy_async<4>(others_.address(slot) + 4,
+                  seat_.template element<T>(pass_.grad_output, turn.output - upper),
+                  active && pass_.grad_output.data != nullptr ? (1 + upper) * sizeof(T) : 0);
+  }
+
+  __device__ Saved unpack(const Turn& turn, uint32_t slot) const {
+    const SavedGates<T> stored = *gates_[slot];
+    const uint2 others = *others_[slot];
+    Saved saved{stored.unpack(), __uint_as_float(others.x), 0, __uint_as_float(others.y)};
+    saved.tanh_cell = Math::tanh(next_cell(saved.gates, saved.cell_before));
+    if constexpr (sizeof(T) == 2) {
+      saved.grad_output = unpack_pair<T>(others.y >> 16 * upper_half(turn)).x;
+    }
     return saved;
   }
 
-  __device__ void prefetch(const Turn& turn) const {
-    if (!seat_.is_real()) return;
-    prefetch_to_l2(&seat_.template element<SavedGates<T>>(pass_.gates, turn.cell));
-    prefetch_to_l2(&seat_.template element<float>(pass_.cells, turn.cell));
-    if (pass_.grad_output.data == nullptr) return;
-    prefetch_to_l2(&seat_.template element<T>(pass_.grad_output, turn.output));
-  }
-
-  __device__ void take_turns() {
-    Itinerary turns(seat_);
-    Turn next = turns.ahead(0), later = turns.ahead(kLookAhead - 1);
-    Saved saved = load(next);
-    channel_.request(next.round());
-#pragma unroll 1
-    for (; !turns.has_ended(); turns.advance()) {
-      const Turn turn = next;
-      const Round round = turn.round();
-      prefetch(later);
-      next = turns.ahead(1);
-      later = turns.ahead(kLookAhead);
-
-      float2 carried{};
-      if (seat_.has_cell()) carried = *carried_[round.tile()];
-      const Gates<float> gates = saved.gates.unpack();
-      const float tanh_cell = FastMath::tanh(next_cell(gates, saved.cell_before));
-      const float hidden = hidden_state(gates, tanh_cell);
-
-      const float received = channel_.receive(round);
-      Gates<float> grad_sums{};
-      if (seat_.has_cell()) {
-        // A cell that is not active has zeros for its saved values, and must get zeros, not NaN.
-        const bool active = seat_.is_real() && turn.is(Turn::kActive);
-        const float grad_hidden = turn.is(Turn::kLastStep) ? carried.y : received;
-        if (!active) carried.x = 0;
-        grad_sums = cell_backward(gates, saved.cell_before, tanh_cell,
-                                  active ? grad_hidden + float(saved.grad_output) : 0, carried.x);
-        share_with_block(turns.parity(), grad_sums, turn.is(Turn::kCut));
-      }
-      __syncthreads();
-
-      channel_.request(next.round());
-      saved = load(next);
-      multiply_and_send(turns.parity(), round.next());
-
-      if (!seat_.is_stored() || !turn.is(Turn::kActive)) continue;
-      carried_[round.tile()]->x = turn.is(Turn::kCut) ? 0 : carried.x;
-      bias_sum_ = bias_sum_ + grad_sums;
-      seat_.template element<StoredGates<T>>(pass_.grad_gates, turn.cell) =
-          StoredGates<T>::from(grad_sums);
-      if (pass_.hidden_before.data == nullptr || turn.is(Turn::kLastStep)) continue;
-      seat_.template element<T>(pass_.hidden_before, turn.cell_after) =
-          T(turn.is(Turn::kCutAfter) ? 0 : hidden);
+  __device__ void take(const Turn& turn, const Turn& next, uint32_t index) {
+    const Round round = turn.round();
+    const bool active = seat_.is_active(turn), cut = turn.is(Turn::kCut);
+    Saved saved{};
+    float2 carried{};
+    if (seat_.has_cell()) {
+      saved = unpack(turn, index % kInputRing);
+      carried = *carried_[round.tile()];
     }
+    const float received = channel_.receive(round);
+    Gates<float> grad_sums{};
+    if (seat_.has_cell()) {
+      const float grad_hidden = turn.is(Turn::kLastStep) ? carried.y : received;
+      float grad_cell = active ? carried.x : 0;
+      grad_sums = cell_backward(saved.gates, saved.cell_before, saved.tanh_cell,
+                                active ? grad_hidden + saved.grad_output : 0, grad_cell);
+      share_with_block(index % 2, grad_sums, cut);
+      if (active) carried_[round.tile()]->x = cut ? 0 : grad_cell;
+    }
+    __syncthreads();
+
+    channel_.request(next.round());
+    multiply_and_send(index % 2, round.next());
+    if (!seat_.has_cell()) return;
+    bias_sum_ = bias_sum_ + grad_sums;
+    const bool stores = seat_.is_stored() && turn.is(Turn::kActive);
+    seat_.store(stores, pass_.grad_gates, turn.cell, StoredGates<T>::from(grad_sums));
+    seat_.store(stores && pass_.hidden_before.data != nullptr && !turn.is(Turn::kLastStep),
+                pass_.hidden_before, turn.cell_after,
+                T(turn.is(Turn::kCutAfter) ? 0 : hidden_state(saved.gates, saved.tanh_cell)));
   }
 
   // float32 is scaled by sequence and step, so that a NaN stays in its sequence and a gradient that
@@ -144,8 +163,16 @@ class BackwardBlock {
       grad_sums = grad_sums * scale.factor;
       if (seat_.unit % kUnits == 0) *scale_out_[parity] = scale.inverse;
     }
-    const auto operand = StoredGates<Operand<T>>::from(grad_sums);
-    *operand_out_[parity] = {{cut ? 0 : operand.pairs.x, cut ? 0 : operand.pairs.y}};
+#pragma unroll
+    for (int plane = 0; plane < kPlanes; ++plane) {
+      const auto pair = [&](float low, float high) {
+        return cut ? 0
+                   : pack_pair<Operand<T>>(plane_of<kPlanes>(low, plane),
+                                           plane_of<kPlanes>(high, plane));
+      };
+      operand_out_[parity][plane * kPlaneSize] = {pair(grad_sums.input, grad_sums.forget),
+                                                  pair(grad_sums.candidate, grad_sums.output)};
+    }
   }
 
   __device__ uint32_t largest_of_sequence(uint32_t mine) const {
@@ -163,14 +190,18 @@ class BackwardBlock {
       factors = *scales_in_[parity];
       factors = {factors.x * weights_.inverse_scale, factors.y * weights_.inverse_scale};
     }
-    uint4 operands[kOctets];
+    uint4 operands[kOctets][kPlanes];
 #pragma unroll
-    for (int octet = 0; octet < kOctets; ++octet) operands[octet] = operands_in_[parity][4 * octet];
+    for (int i = 0; i < kOctets * kPlanes; ++i) {
+      operands[i / kPlanes][i % kPlanes] =
+          operands_in_[parity][i % kPlanes * kPlaneSize / 2 + i / kPlanes * 4];
+    }
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
 #pragma unroll
       for (int octet = 0; octet < kOctets; ++octet) {
-        weights_.blocks[octet][chunk].multiply(operands[octet], sums[chunk]);
+        weights_.blocks[octet][chunk].multiply([&](int plane) { return operands[octet][plane]; },
+                                               sums[chunk]);
       }
       send(round, chunk, sums[chunk].of_sequence(0, factors.x),
            sums[chunk].of_sequence(1, factors.y));
@@ -209,13 +240,16 @@ class BackwardBlock {
   const Matrix& bias_sums_;
   const Seat<kUnits, kThreads> seat_;
   Channel channel_;
+  Itinerary turns_;
+  const SharedMember<SavedGates<T>, GateInputs> gates_;
+  const SharedMember<uint2, OtherInputs> others_;
   const SharedMember<float2, Tile> carried_;
-  const SharedMember<StoredGates<Operand<T>>, Scratch> operand_out_;
-  const SharedMember<uint4, Scratch> operands_in_;
-  const SharedMember<float, Scratch> scale_out_;
-  const SharedMember<float2, Scratch> scales_in_;
+  const SharedMember<uint2, Operands> operand_out_;
+  const SharedMember<uint4, Operands> operands_in_;
+  const SharedMember<float, Operands> scale_out_;
+  const SharedMember<float2, Operands> scales_in_;
   const int first_owner_;
-  Weights<T, kOctets, kChunks> weights_;
+  Weights<T, kPlanes, kOctets, kChunks> weights_;
   Gates<float> bias_sum_{};
 };
 

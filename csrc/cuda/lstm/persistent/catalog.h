@@ -25,6 +25,7 @@ enum class Exchange : uint8_t {
 struct PersistentKernel {
   const void* entry;
   Exchange exchange;
+  bool is_exact;   // to float32's full accuracy
   int units;       // of a block
   int max_hidden;  // of a team
   int threads;
@@ -33,7 +34,6 @@ struct PersistentKernel {
   int tile_mail_bytes;  // in global memory
 };
 
-// For any dtype but float64.
 std::span<const PersistentKernel> persistent_kernels(Pass pass, Dtype dtype);
 
 // How many clusters of that size the current device runs at once with one block a multiprocessor.

@@ -34,7 +34,7 @@ class ClusterChannel {
 
   __device__ static void sync_team() { sync_cluster(); }
 
-  __device__ void send_to(int block, Round round, uint4 packet, int offset = 0) const {
+  __device__ void send_to(int block, Round round, uint4 packet, int offset) const {
     store_counted(address_in_block(outgoing_.address(round.box) + offset * sizeof(uint4), block),
                   packet, address_in_block(barrier_.address(round.box), block));
   }
@@ -58,33 +58,40 @@ constexpr int kPollingThreads = 256;
 
 // A team's mailboxes in global memory. A packet gives up its lowest bit to tell its round from the
 // one it replaces, so no value, NaN included, can be mistaken for a marker, and no fence is needed.
-// A thread reads `loads` packets, kPollingThreads apart: at least kSureLoads, at most kLoads.
+// A thread reads kLoads packets, kPollingThreads apart. Any after kSureLoads may have no sender.
 template <int kPackets, int kSureLoads, int kLoads>
 class PolledChannel {
  public:
   static constexpr int kMailBytes = 2 * kPackets * sizeof(uint4);
   struct alignas(16) Box {};
 
-  __device__ PolledChannel(const Teams& teams, int team_of_launch, int outgoing, int incoming,
-                           int loads)
-      : teams_(teams),
-        outgoing_(pinned(team_of_launch * teams.tiles * 2 * kPackets + outgoing)),
-        incoming_(pinned(team_of_launch * teams.tiles * 2 * kPackets + incoming)),
-        loads_(pinned(loads)) {}
+  // This block's packets start at `inbox`; `sent` of this thread's have a sender. For the others it
+  // reads the inbox's first, since a load under a condition makes ptxas wait for it on the spot.
+  __device__ PolledChannel(const Teams& teams, int team_of_launch, int outgoing, int inbox,
+                           int sent)
+      : teams_(teams), sent_(pinned(sent)) {
+    const uint32_t first = team_of_launch * teams.tiles * 2 * kPackets;
+    outgoing_ = pinned(first + outgoing);
+    incoming_ = pinned(first + inbox + threadIdx.x);
+#pragma unroll
+    for (int i = kSureLoads; i < kLoads; ++i) {
+      unsure_[i - kSureLoads] = pinned(i < sent ? incoming_ + i * kPollingThreads : first + inbox);
+    }
+  }
 
   __device__ static void sync_team() { __syncthreads(); }
 
-  __device__ void post(Round round, uint4 packet, int offset = 0) const {
+  __device__ void post(Round round, uint4 packet, int offset) const {
     packet.x = (packet.x | 1) ^ round.phase;  // zeroed mail looks like phase 1
     store_atomic(in_box(round, outgoing_) + offset, packet);
   }
 
   // Starts the loads that `await` will check, which hides their latency behind other work.
   __device__ void request(Round round) {
-    const uint4* first = in_box(round, incoming_);
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      if (is_loaded(i)) packets_[i] = load_atomic(first + i * kPollingThreads);
+      packets_[i] = load_atomic(i < kSureLoads ? in_box(round, incoming_) + i * kPollingThreads
+                                               : in_box(round, unsure_[i - kSureLoads]));
     }
   }
 
@@ -92,21 +99,18 @@ class PolledChannel {
   // fault elsewhere break that, a trap after about a minute is better than a hang.
   __device__ void await(Round round) {
 #pragma unroll 1
-    for (uint32_t attempts = 1u << 28; is_stale(round); request(round)) {
+    for (uint32_t attempts = 1u << 28; __any_sync(kAllLanes, is_stale(round)); request(round)) {
       if (--attempts == 0) __trap();
     }
-    __syncwarp();
   }
 
  protected:
-  // Zero past `loads`.
   __device__ uint4 packet(int i) const {
+    if (i >= kSureLoads && i >= sent_) return {};
     return {packets_[i].x & ~1u, packets_[i].y, packets_[i].z, packets_[i].w};
   }
 
  private:
-  __device__ bool is_loaded(int i) const { return i < kSureLoads || i < loads_; }
-
   __device__ uint4* in_box(Round round, uint32_t packet) const {
     return static_cast<uint4*>(teams_.mail) + (round.box * kPackets + packet);
   }
@@ -114,16 +118,14 @@ class PolledChannel {
   __device__ bool is_stale(Round round) const {
     uint32_t fresh = 1;
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      if (is_loaded(i)) fresh &= packets_[i].x ^ round.phase;
-    }
+    for (const uint4& packet : packets_) fresh &= packet.x ^ round.phase;
     return fresh == 0;
   }
 
   const Teams& teams_;
-  uint32_t outgoing_, incoming_;
-  int loads_;
-  uint4 packets_[kLoads] = {};
+  int sent_;
+  uint32_t outgoing_, incoming_, unsure_[kLoads - kSureLoads];
+  uint4 packets_[kLoads];
 };
 
 }  // namespace seqfuse::cuda::lstm

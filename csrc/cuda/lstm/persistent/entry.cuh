@@ -12,11 +12,11 @@ __global__ void __launch_bounds__(Block::kThreads, kBlocksPerMultiprocessor)
     run_block([[maybe_unused]] const __grid_constant__ typename Block::Arguments arguments) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (Block::kExchange == Exchange::kPolled || __CUDA_ARCH__ >= 900) {
-    extern __shared__ uint4 shared[];
-    auto* scratch = reinterpret_cast<typename Block::Scratch*>(shared);
-    auto* boxes = reinterpret_cast<typename Block::Channel::Box*>(scratch + 2);
+    extern __shared__ uint4 memory[];
+    auto* shared = reinterpret_cast<typename Block::Shared*>(memory);
+    auto* boxes = reinterpret_cast<typename Block::Channel::Box*>(shared + 1);
     auto* tiles = reinterpret_cast<typename Block::Tile*>(boxes + 2 * arguments.teams.tiles);
-    Block(arguments, scratch, boxes, tiles).run();
+    Block(arguments, *shared, boxes, tiles).run();
   }
 #endif
 }
@@ -25,11 +25,12 @@ template <class Block, int kBlocksPerMultiprocessor>
 PersistentKernel describe() {
   return {reinterpret_cast<const void*>(run_block<Block, kBlocksPerMultiprocessor>),
           Block::kExchange,
+          Block::kPlanes == 2,
           Block::kUnits,
           Block::kMaxHidden,
           Block::kThreads,
           kBlocksPerMultiprocessor,
-          2 * sizeof(typename Block::Scratch),
+          sizeof(typename Block::Shared),
           2 * sizeof(typename Block::Channel::Box) + sizeof(typename Block::Tile),
           Block::Channel::kMailBytes};
 }

@@ -1,32 +1,43 @@
+#include <array>
+#include <vector>
+
 #include "cuda/lstm/persistent/entry.cuh"
 #include "cuda/lstm/persistent/forward.cuh"
 
 namespace seqfuse::cuda::lstm {
 namespace {
 
+// Each line: planes, exchange, units of a block, chunks of a warp; blocks on a multiprocessor.
 template <class T>
-std::span<const PersistentKernel> kernels_of() {
+std::vector<PersistentKernel> list_kernels() {
   using enum Exchange;
-  static const PersistentKernel kernels[] = {describe<ForwardBlock<T, kCluster, 16, 1>, 4>(),
-                                             describe<ForwardBlock<T, kCluster, 16, 2>, 4>(),
-                                             describe<ForwardBlock<T, kCluster, 16, 4>, 3>(),
-                                             describe<ForwardBlock<T, kCluster, 32, 2>, 2>(),
-                                             describe<ForwardBlock<T, kCluster, 32, 4>, 2>(),
-                                             describe<ForwardBlock<T, kCluster, 32, 6>, 1>(),
-                                             describe<ForwardBlock<T, kCluster, 32, 8>, 1>(),
-                                             describe<ForwardBlock<T, kPolled, 16, 1>, 2>(),
-                                             describe<ForwardBlock<T, kPolled, 16, 2>, 1>(),
-                                             describe<ForwardBlock<T, kPolled, 16, 3>, 1>(),
-                                             describe<ForwardBlock<T, kPolled, 16, 4>, 1>(),
-                                             describe<ForwardBlock<T, kPolled, 16, 5>, 1>()};
+  std::vector kernels{describe<ForwardBlock<T, 1, kCluster, 16, 1>, 4>(),
+                      describe<ForwardBlock<T, 1, kCluster, 16, 2>, 4>(),
+                      describe<ForwardBlock<T, 1, kCluster, 16, 4>, 3>(),
+                      describe<ForwardBlock<T, 1, kCluster, 32, 2>, 2>(),
+                      describe<ForwardBlock<T, 1, kCluster, 32, 4>, 2>(),
+                      describe<ForwardBlock<T, 1, kCluster, 32, 6>, 1>(),
+                      describe<ForwardBlock<T, 1, kCluster, 32, 8>, 1>(),
+                      describe<ForwardBlock<T, 1, kPolled, 16, 1>, 2>(),
+                      describe<ForwardBlock<T, 1, kPolled, 16, 2>, 1>(),
+                      describe<ForwardBlock<T, 1, kPolled, 16, 3>, 1>(),
+                      describe<ForwardBlock<T, 1, kPolled, 16, 4>, 1>(),
+                      describe<ForwardBlock<T, 1, kPolled, 16, 5>, 1>()};
+  if constexpr (kScaled<T>) {
+    kernels.insert(kernels.end(), {describe<ForwardBlock<T, 2, kCluster, 16, 2>, 3>(),
+                                   describe<ForwardBlock<T, 2, kCluster, 32, 4>, 1>(),
+                                   describe<ForwardBlock<T, 2, kPolled, 16, 1>, 1>(),
+                                   describe<ForwardBlock<T, 2, kPolled, 16, 2>, 1>()});
+  }
   return kernels;
 }
 
 }  // namespace
 
 std::span<const PersistentKernel> forward_kernels(Dtype dtype) {
-  if (dtype == Dtype::kFloat16) return kernels_of<__half>();
-  return dtype == Dtype::kBFloat16 ? kernels_of<__nv_bfloat16>() : kernels_of<float>();
+  static const std::array lists{list_kernels<__half>(), list_kernels<__nv_bfloat16>(),
+                                list_kernels<float>()};
+  return dtype == Dtype::kFloat64 ? std::span<const PersistentKernel>() : lists.at(size_t(dtype));
 }
 
 }  // namespace seqfuse::cuda::lstm

@@ -2,23 +2,27 @@
 // shares meet in shared memory, and each cell's thread adds them, updates its cell and sends it on.
 #pragma once
 
-#include "cuda/lstm/cell.cuh"
 #include "cuda/lstm/persistent/all_gather.cuh"
+#include "cuda/lstm/persistent/itinerary.cuh"
 
 namespace seqfuse::cuda::lstm {
 
-template <class T, Exchange kExchange_, int kUnits_, int kChunks>
+template <class T, int kPlanes_, Exchange kExchange_, int kUnits_, int kChunks>
 class ForwardBlock {
  public:
   using Arguments = PersistentForward;
-  using Channel = AllGather<kExchange_, kUnits_, kChunks>;
+  using Channel = AllGather<kExchange_, kPlanes_, kUnits_, kChunks>;
   static constexpr Exchange kExchange = kExchange_;
-  static constexpr int kUnits = kUnits_, kThreads = Channel::kThreads;
+  static constexpr int kPlanes = kPlanes_, kUnits = kUnits_, kThreads = Channel::kThreads;
   static constexpr int kSplits = Channel::kSplits, kMaxHidden = kChunks * kSplits * kChunk;
 
-  // Turns alternate between two. One spare column spreads a warp's stores over the banks.
-  struct Scratch {
-    float4 shares[kSplits][kTile][kUnits + 1];
+  using Shares = float4[kSplits][kTile][kUnits + 1];  // the spare column spreads stores over banks
+  using Inputs = StoredGates<T>[kUnits * kTile];
+
+  struct Shared {
+    TurnRing turns;
+    Shares shares[2];  // of even and odd turns
+    Inputs inputs[kInputRing];
   };
 
   struct Tile {
@@ -26,16 +30,18 @@ class ForwardBlock {
     Scale initial_scales[kTile];
   };
 
-  __device__ ForwardBlock(const Arguments& arguments, Scratch* scratch,
-                          typename Channel::Box* boxes, Tile* tiles)
+  __device__ ForwardBlock(const Arguments& arguments, Shared& shared, typename Channel::Box* boxes,
+                          Tile* tiles)
       : pass_(arguments.pass),
         seat_{arguments.pass, arguments.teams},
         channel_(seat_, boxes),
+        turns_(seat_, shared.turns),
         tiles_(tiles),
         states_(tiles->states[seat_.cell]),
-        shares_out_(scratch->shares[seat_.warp % kSplits][seat_.lane % 4 * 2]
-                                   [first_unit() + seat_.lane / 4]),
-        shares_in_(scratch->shares[0][seat_.member][seat_.local_unit]) {}
+        shares_out_(shared.shares[0][seat_.warp % kSplits][seat_.lane % 4 * 2]
+                                 [first_unit() + seat_.lane / 4]),
+        shares_in_(shared.shares[0][0][seat_.member][seat_.local_unit]),
+        inputs_(shared.inputs[0][seat_.cell]) {}
 
   __device__ void run() {
     weights_.template load<false>(pass_, seat_.direction, seat_.block * kUnits + first_unit(),
@@ -46,9 +52,10 @@ class ForwardBlock {
   }
 
  private:
+  using Math = MathOf<kPlanes>;
   static constexpr int kWarps = kThreads / kWarpSize;
   static constexpr int kOctets = kUnits / 8 / (kWarps / kSplits);
-  static constexpr int kChains = kOctets == 1 && kChunks > 2 ? 2 : 1;
+  static constexpr int kChains = kOctets == 1 && kChunks * kPlanes > 1 ? 2 : 1;
 
   // For a hidden state in [-1, 1]: any but the initial one.
   __device__ static Scale usual_scale() { return Scale::for_bits(magnitude_bits(1)); }
@@ -81,56 +88,51 @@ class ForwardBlock {
   }
 
   __device__ void take_turns() {
-    Gates<float> bias{};
-    if (seat_.is_real()) bias = load_bias<float>(pass_.biases, seat_.wide_unit());
-    Itinerary turns(seat_);
-    Turn next = turns.ahead(0), later = turns.ahead(kLookAhead - 1);
+    if (seat_.is_real()) bias_ = load_bias<float>(pass_.biases, seat_.wide_unit());
+    channel_.request(turns_.at(0).round());
+    turns_.run(
+        [&](const Turn& turn, uint32_t slot) { fetch(turn, slot); },
+        [&](const Turn& turn, const Turn& next, uint32_t index) { take(turn, next, index); });
+  }
+
+  __device__ void fetch(const Turn& turn, uint32_t slot) const {
+    if (!seat_.has_cell()) return;
+    copy_async_or_zero<sizeof(StoredGates<T>)>(
+        seat_.is_active(turn), inputs_.address(slot),
+        seat_.template element<StoredGates<T>>(pass_.gates, turn.cell));
+  }
+
+  __device__ void take(const Turn& turn, const Turn& next, uint32_t index) {
+    const Round round = turn.round();
+    channel_.await(round);
+    multiply(round, shares_out_[index % 2]);
     channel_.request(next.round());
-#pragma unroll 1
-    for (; !turns.has_ended(); turns.advance()) {
-      const Turn turn = next;
-      const Round round = turn.round();
-      const bool active = seat_.is_real() && turn.is(Turn::kActive);
-      StoredGates<T> input{};
-      if (active) input = seat_.template element<StoredGates<T>>(pass_.gates, turn.cell);
-      if (seat_.is_real()) {
-        prefetch_to_l2(&seat_.template element<StoredGates<T>>(pass_.gates, later.cell));
-      }
-      next = turns.ahead(1);
-      later = turns.ahead(kLookAhead);
+    __syncthreads();
+    if (!seat_.has_cell()) return;
 
-      channel_.await(round);
-      multiply(round, shares_out_[turns.parity()]);
-      channel_.request(next.round());
-      __syncthreads();
-      if (!seat_.has_cell()) continue;
+    const Gates<float> recurrent = add_shares(shares_in_[index % 2], turn);
+    const StoredGates<T> input = *inputs_[index % kInputRing];
+    const float cell_before = states_[round.tile()]->x;
+    const auto gates = seqfuse::lstm::activate<Math>((input.unpack() + bias_) + recurrent);
+    const float cell = next_cell(gates, cell_before);
+    const float hidden = hidden_state(gates, Math::tanh(cell));
+    const bool active = seat_.is_active(turn), carries_on = active && !turn.is(Turn::kCutAfter);
+    send(round.next(), carries_on ? hidden : 0, usual_scale());
 
-      const float cell_before = states_[round.tile()]->x;
-      const auto gates = seqfuse::lstm::activate<FastMath>(
-          (input.unpack() + bias) + add_shares(shares_in_[turns.parity()], turn));
-      const float cell = next_cell(gates, cell_before);
-      const float hidden = hidden_state(gates, FastMath::tanh(cell));
-      const bool carries_on = active && !turn.is(Turn::kCutAfter);
-      send(round.next(), carries_on ? hidden : 0, usual_scale());
-
-      if (!active) continue;
-      *states_[round.tile()] = {carries_on ? cell : 0, hidden};
-      seat_.template element<T>(pass_.output, turn.output) = T(hidden);
-      if (pass_.cells.data == nullptr) continue;
-      seat_.template element<SavedGates<T>>(pass_.gates, turn.cell) = SavedGates<T>::from(gates);
-      seat_.template element<float>(pass_.cells, turn.cell) = cell_before;
-    }
+    if (active) *states_[round.tile()] = {carries_on ? cell : 0, hidden};
+    const bool saves = active && pass_.cells.data != nullptr;
+    seat_.store(active, pass_.output, turn.output, T(hidden));
+    seat_.store(saves, pass_.gates, turn.cell, SavedGates<T>::from(gates));
+    seat_.store(saves, pass_.cells, turn.cell, cell_before);
   }
 
   __device__ void multiply(Round round, float4* shares) {
     Chains<kChains> sums[kOctets];
 #pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      const uint4 operand = channel_.operand(round, chunk);
-#pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) {
-        weights_.blocks[octet][chunk].multiply(operand, sums[octet]);
-      }
+    for (int i = 0; i < kChunks * kOctets; ++i) {
+      const int chunk = i / kOctets, octet = i % kOctets;
+      weights_.blocks[octet][chunk].multiply(
+          [&](int plane) { return channel_.operand(round, chunk, plane); }, sums[octet]);
     }
 #pragma unroll
     for (int i = 0; i < 2 * kOctets; ++i) {
@@ -153,12 +155,15 @@ class ForwardBlock {
     return sum * scale.inverse;
   }
 
-  // Eight neighbouring lanes make one packet.
   __device__ void send(Round round, float hidden, const Scale& scale) const {
     if constexpr (kScaled<T>) hidden *= scale.factor;
-    const uint32_t pair = pack_pair<Operand<T>>(hidden, __shfl_down_sync(kAllLanes, hidden, 1));
-    const auto from = [&](int lane) { return __shfl_sync(kAllLanes, pair, lane, 8); };
-    channel_.send(round, {from(0), from(2), from(4), from(6)});
+#pragma unroll
+    for (int plane = 0; plane < kPlanes; ++plane) {
+      const float mine = plane_of<kPlanes>(hidden, plane);
+      const uint32_t pair = pack_pair<Operand<T>>(mine, __shfl_down_sync(kAllLanes, mine, 1));
+      const auto from = [&](int lane) { return __shfl_sync(kAllLanes, pair, packet_lane_ + lane); };
+      channel_.send(round, plane, {from(0), from(2), from(4), from(6)});
+    }
   }
 
   __device__ void end() {
@@ -175,10 +180,14 @@ class ForwardBlock {
   const Forward& pass_;
   const Seat<kUnits, kThreads> seat_;
   Channel channel_;
+  Itinerary turns_;
   Tile* tiles_;
   const SharedMember<float2, Tile> states_;
-  const SharedMember<float4, Scratch> shares_out_, shares_in_;
-  Weights<T, kOctets, kChunks> weights_;
+  const SharedMember<float4, Shares> shares_out_, shares_in_;
+  const SharedMember<StoredGates<T>, Inputs> inputs_;
+  const int packet_lane_ = pinned(first_lane_of_packet());
+  Gates<float> bias_{};
+  Weights<T, kPlanes, kOctets, kChunks> weights_;
 };
 
 }  // namespace seqfuse::cuda::lstm

@@ -8,8 +8,9 @@
 
 namespace seqfuse::cuda::lstm {
 
-// Turns between asking L2 for a row and using it. Four cover a miss in memory and in the TLB.
-constexpr int kLookAhead = 4;
+// How many turns early a turn's inputs are fetched, which covers a miss in memory and in the TLB,
+// and how early its row of the table.
+constexpr int kInputsAhead = 3, kTurnsAhead = 2 * (kInputsAhead + 1);
 
 // One exchange of a tile. Its two mailboxes take turns, and each alternates between two phases.
 struct Round {
@@ -50,7 +51,7 @@ struct alignas(16) Turn {
 struct Teams {
   int blocks, groups, tiles;  // blocks and tiles of each team
   int first;                  // team of this launch
-  int64_t table_length;       // steps * tiles + kLookAhead: idle turns follow the last
+  int64_t table_length;       // steps * tiles + kTurnsAhead: idle turns follow the last
   Turn* turns;                // [team][table_length][kTile], in the order of the pass
   int* tile_steps;            // [team][tiles] the length of the tile's longest sequence
   void* mail;                 // polled only: [team of this launch][tiles][2] mailboxes, zeroed

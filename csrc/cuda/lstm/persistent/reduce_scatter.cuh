@@ -13,7 +13,8 @@
 namespace seqfuse::cuda::lstm {
 
 // What one block sends to another. A packet is 4 units of 2 sequences in 16 bits, or of 1 sequence
-// in float32: [sequence % 2, in float32][sequence / 2][unit / 4].
+// in float32: [sequence % 2, in float32][unit / 4][sequence / 2]. So neighbouring lanes send
+// neighbouring packets; the last index is shuffled, to spread the receiver's loads over the banks.
 template <class T, int kUnits>
 struct Share {
   static constexpr int kPackets = kUnits * sizeof(T) / 2;
@@ -24,7 +25,7 @@ struct Share {
   }
 
   __device__ static int packet_of(int member, int unit) {
-    return (kScaled<T> ? member % 2 * kUnits : 0) + member / 2 * (kUnits / 4) + unit / 4;
+    return (kScaled<T> ? member % 2 * kUnits : 0) + unit / 4 * 4 + (member / 2 ^ unit / 8);
   }
 
   __device__ static int element_of(int member, int unit) {
@@ -113,10 +114,11 @@ class ReduceScatter<T, Exchange::kPolled, kUnits, kChunks>
       : Channel(
             seat.teams, seat.team_of_launch,
             Layout::first_owner() * kInbox + seat.block * Layout::kPackets + Layout::own_packet(),
-            seat.block * kInbox + threadIdx.x,
+            seat.block * kInbox,
             ceil_div(seat.teams.blocks * Layout::kPackets - int(threadIdx.x), kThreads)),
         has_cell_(seat.has_cell()),
-        sum_out_(scratch.sums[seat.warp][seat.lane / 4 % 4 * 2 + seat.lane / 16][seat.lane % 4]),
+        sum_out_(scratch.sums[seat.warp][(seat.lane % 4 ^ seat.lane / 8 % 2) * 2 + seat.lane / 16]
+                             [seat.lane / 4 % 4]),
         sums_in_(reinterpret_cast<float*>(scratch.sums)[seat.cell]),
         is_upper_(pinned(seat.lane / 16)) {}
 

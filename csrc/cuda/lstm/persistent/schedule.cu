@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kThreads)
     all += tile_steps[other];
   }
   Turn* table = teams.turns + team * teams.table_length * kTile + member;
-  if (pair < kLookAhead) table[(all + pair) * kTile] = {};
+  if (pair < kTurnsAhead) table[(all + pair) * kTile] = {};
   if (step >= tile_steps[tile]) return;
 
   const int direction = team / teams.groups;

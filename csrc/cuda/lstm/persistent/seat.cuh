@@ -1,7 +1,9 @@
-// A thread's place in its team, and its way through the team's turns.
+// A thread's place in its team.
 #pragma once
 
+#include "core/integer.h"
 #include "cuda/common/dtype.cuh"
+#include "cuda/common/ptx_predicated.cuh"
 #include "cuda/lstm/persistent/kernels.h"
 #include "cuda/lstm/persistent/pinned.cuh"
 
@@ -11,6 +13,8 @@ namespace seqfuse::cuda::lstm {
 template <int kUnits, int kThreads>
 struct Seat {
   static constexpr int kCells = kUnits * kTile;
+  // A cell may be of a real unit, of one that pads the work matrices, or of neither.
+  static constexpr uint32_t kHasCell = 1, kReal = Turn::kActive, kStored = 4;
 
   const Recurrence& pass;
   const Teams& teams;
@@ -20,13 +24,15 @@ struct Seat {
   int team = teams.first + team_of_launch;
   int direction = team / teams.groups, group = team % teams.groups;
   uint32_t unit = pinned(block * kUnits + local_unit);
-  // The flags that apply to this thread: whether it has a cell, a padded unit's or a real one's.
-  uint32_t roles = pinned((threadIdx.x < kCells) *
-                          (1 | (unit < pass.padded_hidden) << 1 | (unit < pass.hidden) << 2));
 
-  __device__ bool has_cell() const { return kCells == kThreads || (roles & 1) != 0; }
-  __device__ bool is_stored() const { return (roles & 2) != 0; }
-  __device__ bool is_real() const { return (roles & 4) != 0; }
+  uint32_t roles =
+      pinned((threadIdx.x < kCells) *
+             (kHasCell | (unit < pass.padded_hidden) * kStored | (unit < pass.hidden) * kReal));
+
+  __device__ bool has_cell() const { return kCells == kThreads || (roles & kHasCell) != 0; }
+  __device__ bool is_stored() const { return (roles & kStored) != 0; }
+  __device__ bool is_real() const { return (roles & kReal) != 0; }
+  __device__ bool is_active(const Turn& turn) const { return turn.is(roles & kReal); }
   __device__ int64_t wide_unit() const { return direction * pass.padded_hidden + unit; }
   __device__ int steps_of(int tile) const {
     return teams.tile_steps[int64_t(team) * teams.tiles + tile];
@@ -57,37 +63,17 @@ struct Seat {
 
   // This thread's element of a contiguous matrix, given where a turn says that unit 0 is.
   template <class Element>
-  __device__ Element& element(const Matrix& matrix, uint32_t start) const {
-    return static_cast<Element*>(matrix.data)[start + unit];
-  }
-};
-
-class Itinerary {
- public:
-  template <class Seat>
-  __device__ explicit Itinerary(const Seat& seat)
-      : turns_(seat.teams.turns + seat.team * seat.teams.table_length * kTile + seat.member) {
-    for (int tile = 0; tile < seat.teams.tiles; ++tile) left_ += seat.steps_of(tile);
+  __device__ Element* element(const Matrix& matrix, uint32_t start) const {
+    return static_cast<Element*>(matrix.data) + (start + unit);
   }
 
-  __device__ bool has_ended() const { return left_ == 0; }
-
-  // Alternates between 0 and 1.
-  __device__ uint32_t parity() const { return left_ % 2; }
-
-  __device__ void advance() {
-    turns_ += kTile;
-    --left_;
+  template <class Element>
+  __device__ void store(bool wanted, const Matrix& matrix, uint32_t start,
+                        const Element& value) const {
+    uint32_t words[ceil_div(sizeof(Element), 4)] = {};
+    memcpy(words, &value, sizeof(Element));
+    store_if<sizeof(Element)>(wanted, element<Element>(matrix, start), words);
   }
-
-  __device__ Turn ahead(int turns) const {
-    const uint4 words = __ldg(reinterpret_cast<const uint4*>(turns_ + turns * kTile));
-    return {words.x, words.y, words.z, words.w};
-  }
-
- private:
-  const Turn* turns_;
-  uint32_t left_ = 0;
 };
 
 }  // namespace seqfuse::cuda::lstm

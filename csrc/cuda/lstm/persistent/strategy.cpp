@@ -11,7 +11,7 @@ namespace {
 template <class Arguments>
 bool run_teams(const Context& context, const Plan& plan, Pass pass, Arguments& arguments) {
   const int count = plan.groups * arguments.pass.directions;
-  const int64_t table_length = arguments.pass.batch.steps * plan.tiles + kLookAhead;
+  const int64_t table_length = arguments.pass.batch.steps * plan.tiles + kTurnsAhead;
   const int64_t mail_bytes =
       int64_t(plan.teams_of_launch) * plan.tiles * plan.kernel->tile_mail_bytes;
   Teams& teams = arguments.teams;

@@ -3,7 +3,7 @@
 
 #include "cuda/common/launch.cuh"
 #include "cuda/common/ptx_mma.cuh"
-#include "cuda/lstm/views.h"
+#include "cuda/lstm/cell.cuh"
 
 namespace seqfuse::cuda::lstm {
 
@@ -15,6 +15,18 @@ constexpr bool kScaled = std::is_same_v<T, float>;
 
 template <class T>
 using Operand = std::conditional_t<kScaled<T>, __half, T>;
+
+// Full float32 accuracy takes two planes of operands: ten leading bits, and the rest. (Ten, since a
+// polled packet gives up a bit.)
+template <int kPlanes>
+__device__ float plane_of(float value, int plane) {
+  if constexpr (kPlanes == 1) return value;
+  const float leading = __uint_as_float((__float_as_uint(value) + 0x2000) & 0xffffc000u);
+  return plane == 0 ? leading : value - leading;
+}
+
+template <int kPlanes>
+using MathOf = std::conditional_t<kPlanes == 1, FastMath, ExactMath>;
 
 __device__ inline uint32_t magnitude_bits(float value) { return __float_as_uint(fabsf(value)); }
 
@@ -83,10 +95,12 @@ struct Patch {
   }
 
   // Columns 2 * pair and the next, of one of the thread's 4 rows of the product.
-  __device__ uint32_t operand_pair(int row, int pair, float factor) const {
+  template <int kPlanes>
+  __device__ uint32_t operand_pair(int row, int pair, float factor, int plane) const {
     if constexpr (kScaled<T>) {
       const auto at = [&](int column) {
-        return factor * __uint_as_float(kTransposed ? rows[column][row] : rows[row][column]);
+        const float weight = __uint_as_float(kTransposed ? rows[column][row] : rows[row][column]);
+        return plane_of<kPlanes>(factor * weight, plane);
       };
       return pack_pair<Operand<T>>(at(2 * pair), at(2 * pair + 1));
     } else if constexpr (kTransposed) {
@@ -100,40 +114,48 @@ struct Patch {
 
 // A 32 x 32 block. A thread holds rows 4r to 4r + 3 of columns 8q to 8q + 7, which permutes the
 // MMA's rows and columns so that the other operand is 16 contiguous bytes of sequence r.
-template <class T>
-struct WeightBlock {
-  uint32_t fragments[2][2][4];  // [rows 0-1 or 2-3][columns 0-3 or 4-7]
-
+template <class T, int kPlanes>
+class WeightBlock {
+ public:
   template <bool kTransposed>
   __device__ void set(const Patch<T, kTransposed>& patch, float factor) {
 #pragma unroll
-    for (int row = 0; row < 4; ++row) {
-#pragma unroll
-      for (int pair = 0; pair < 4; ++pair) {
-        fragments[row / 2][pair / 2][pair % 2 * 2 + row % 2] =
-            patch.operand_pair(row, pair, factor);
-      }
+    for (int i = 0; i < kPlanes * 16; ++i) {
+      const int plane = i / 16, row = i / 4 % 4, pair = i % 4;
+      fragments_[plane][row / 2][pair / 2][pair % 2 * 2 + row % 2] =
+          patch.template operand_pair<kPlanes>(row, pair, factor, plane);
     }
   }
 
-  template <int kChains>
-  __device__ void multiply(uint4 operand, Chains<kChains>& sums) const {
-#pragma unroll
-    for (int tile = 0; tile < 2; ++tile) {
-      mma_16x8x16<Operand<T>>(sums.chains[0].tiles[tile], fragments[tile][0], operand.x, operand.y);
+  // `operand(plane)` gives the other side. The product of the two second planes is negligible.
+  template <class OperandOf, int kChains>
+  __device__ void multiply(const OperandOf& operand, Chains<kChains>& sums) const {
+    if constexpr (kPlanes == 2) {
+      multiply_planes(1, operand(0), sums);
+      multiply_planes(0, operand(1), sums);
     }
+    multiply_planes(0, operand(0), sums);
+  }
+
+ private:
+  template <int kChains>
+  __device__ void multiply_planes(int plane, uint4 operand, Chains<kChains>& sums) const {
 #pragma unroll
-    for (int tile = 0; tile < 2; ++tile) {
-      mma_16x8x16<Operand<T>>(sums.chains[kChains - 1].tiles[tile], fragments[tile][1], operand.z,
-                              operand.w);
+    for (int i = 0; i < 4; ++i) {
+      const int half = i / 2, tile = i % 2;
+      mma_16x8x16<Operand<T>>(sums.chains[half % kChains].tiles[tile],
+                              fragments_[plane][tile][half], half == 0 ? operand.x : operand.z,
+                              half == 0 ? operand.y : operand.w);
     }
   }
+
+  uint32_t fragments_[kPlanes][2][2][4];  // [plane][rows 0-1 or 2-3][columns 0-3 or 4-7]
 };
 
 // A warp's weights: `kOctets` runs of 8 units, each against `kChunks` chunks of the hidden state.
-template <class T, int kOctets, int kChunks>
+template <class T, int kPlanes, int kOctets, int kChunks>
 struct Weights {
-  WeightBlock<T> blocks[kOctets][kChunks];
+  WeightBlock<T, kPlanes> blocks[kOctets][kChunks];
   float inverse_scale = 1;
 
   // A block's rows are gates, or with kTransposed, elements of the hidden state.
