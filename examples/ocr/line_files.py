@@ -1,0 +1,110 @@
+"""Reads text lines from disk: `NAME.png` beside `NAME.gt.txt`."""
+
+import itertools
+import random
+import sys
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+HEIGHT = 48
+MAX_WIDTH = 16_384  # after scaling; every line of a batch is padded to the widest
+IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".tif", ".tiff"}
+TEXT_SUFFIX = ".gt.txt"
+READ_ERRORS = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
+
+
+@dataclass(frozen=True)
+class Line:
+    name: str
+    columns: Tensor  # (width, HEIGHT) uint8: paper is 0 and ink 255
+    text: str = ""
+
+
+def columns_of(image: Image.Image) -> Tensor:
+    """Dark ink on light or transparent paper, in any mode and size, as `Line.columns`."""
+    width = max(1, round(image.width * HEIGHT / image.height))
+    if width > MAX_WIDTH:
+        raise ValueError(f"it is {width} pixels wide at height {HEIGHT}; the limit is {MAX_WIDTH}")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    grey = np.asarray(image.convert("F").resize((width, HEIGHT), Image.Resampling.BILINEAR))
+    ink = (grey.max() - grey) * (255 / (np.ptp(grey) or 1))
+    return torch.from_numpy(ink.T.round().astype(np.uint8, order="C"))
+
+
+def read_image(path: Path) -> Tensor:
+    with Image.open(path) as image:
+        return columns_of(ImageOps.exif_transpose(image))
+
+
+def read_text(path: Path) -> str:
+    """The transcription, with accents composed and each run of white space made one space."""
+    try:
+        text = path.read_text(encoding="utf-8-sig").strip()
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path.name} is not UTF-8 (byte {error.start}); save it so") from None
+    if len(text.splitlines()) != 1:
+        raise ValueError(f"{path.name} has {len(text.splitlines())} lines of text, but needs one")
+    text = unicodedata.normalize("NFC", " ".join(text.split()))
+    if controls := [c for c in text if unicodedata.category(c) == "Cc"]:
+        raise ValueError(f"{path.name} holds the control character {controls[0]!r}")
+    return text
+
+
+def skip(name: object, reason: object) -> None:
+    print(f"Skipping {name}: {reason}", file=sys.stderr)
+
+
+def read_lines(folder: Path, stride: int) -> list[Line]:
+    """The usable lines of `folder`, for a model that makes a frame of every `stride` columns."""
+    paths = sorted(folder.iterdir())
+    images = [path for path in paths if path.suffix.lower() in IMAGE_SUFFIXES]
+    transcriptions = {path.with_suffix(TEXT_SUFFIX) for path in images}
+    for path in paths:
+        if path.name.endswith(TEXT_SUFFIX) and path not in transcriptions:
+            skip(path, "there is no image beside it")
+    lines = []
+    for path in images:
+        try:
+            line = Line(path.name, read_image(path), read_text(path.with_suffix(TEXT_SUFFIX)))
+            check_fit(line, stride)
+            lines.append(line)
+        except READ_ERRORS as error:
+            skip(path, error)
+    return lines
+
+
+def check_fit(line: Line, stride: int) -> None:
+    """CTC needs a frame for each character, and one more between two equal ones."""
+    needed = len(line.text) + sum(a == b for a, b in itertools.pairwise(line.text))
+    frames = -(-len(line.columns) // stride)
+    if frames < needed:
+        raise ValueError(f"it is too short for its text: {frames} frames, but it needs {needed}")
+
+
+def read_folder(folder: Path, stride: int) -> tuple[list[Line], list[Line]]:
+    """Training and test lines: `train/` and `test/`, or else a fixed tenth held out for testing."""
+    train = read_lines(folder / "train" if (folder / "train").is_dir() else folder, stride)
+    if (folder / "test").is_dir():
+        test = read_lines(folder / "test", stride)
+    else:
+        random.Random(0).shuffle(train)
+        held_out = max(1, len(train) // 10)
+        train, test = train[held_out:], train[:held_out]
+    if not train or not test:
+        raise ValueError(
+            f"{folder} gives {len(train)} training and {len(test)} test lines, but needs some of"
+            f" each: NAME.png beside NAME{TEXT_SUFFIX}, in it or in its train/ and test/"
+        )
+    return train, test
+
+
+def alphabet_of(lines: Iterable[Line]) -> str:
+    return "".join(sorted({character for line in lines for character in line.text}))

@@ -1,0 +1,73 @@
+"""Prints the text of line images, after each one's name if there are several."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import seqfuse
+from batches import LineSet
+from line_files import READ_ERRORS, Line, read_image, skip
+from model_file import load_model
+from recogniser import Recogniser
+
+
+def decode(logits: Tensor, frames: Tensor, beam_width: int) -> Tensor:
+    """The tokens of a batch of one line."""
+    if beam_width > 1:
+        beams = seqfuse.ctc_beam_search(logits, frames, beam_width=beam_width)
+        return beams.tokens[0, 0, : beams.lengths[0, 0]]
+    best = seqfuse.ctc_greedy_decode(logits, frames)
+    return best.tokens[0, : best.lengths[0]]
+
+
+def print_characters(model: Recogniser, logits: Tensor, frames: Tensor, tokens: Tensor) -> None:
+    spans = seqfuse.ctc_align(logits, tokens[None], frames, torch.tensor([len(tokens)]))
+    centres = (spans.starts[0] + spans.ends[0]) / (2 * int(frames))
+    rows = zip(
+        model.text(tokens.tolist()), centres.tolist(), spans.confidences[0].tolist(), strict=True
+    )
+    for character, centre, confidence in rows:
+        print(f"\t{character}\t{centre:.3f}\t{confidence:.3f}")
+
+
+@torch.inference_mode()
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("model", type=Path, help="model.pt from train.py, or its folder")
+    add("images", type=Path, nargs="+", metavar="image")
+    add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--beam-width", type=int, default=1, help="above 1: beam search in place of the best path")
+    add("--characters", action="store_true", help="list each one's place (0 to 1) and confidence")
+    options = parser.parse_args(argv)
+    try:
+        model, _ = load_model(
+            options.model / "model.pt" if options.model.is_dir() else options.model
+        )
+    except (OSError, ValueError) as error:
+        sys.exit(f"predict.py: {error}")
+    model.to(options.device)
+
+    status = 0
+    for path in options.images:
+        try:
+            line = Line(path.name, read_image(path))
+        except READ_ERRORS as error:
+            skip(path, error)
+            status = 1
+            continue
+        batch = LineSet([line], model.design.alphabet, options.device).batch(torch.tensor([0]))
+        logits, frames = model(batch)
+        tokens = decode(logits, frames, options.beam_width)
+        print((f"{path}\t" if len(options.images) > 1 else "") + model.text(tokens.tolist()))
+        if options.characters:
+            print_characters(model, logits, frames, tokens)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

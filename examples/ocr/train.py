@@ -1,0 +1,164 @@
+"""Trains a text-line recogniser. Run the same command again to resume it."""
+
+import argparse
+import contextlib
+import dataclasses
+import io
+import itertools
+import os
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import distributed
+from tqdm import tqdm
+
+from batches import LineSet, shuffled_indices
+from line_files import alphabet_of, read_folder
+from model_file import load_model, save_model
+from recogniser import STRIDES, Design, Recogniser, StockRecogniser
+from rendering import render_folder
+from report_page import Check, write_report
+from trainer import LEARNING_RATE, Trainer, character_error_rate, read_all, scheduled_rate
+
+# torchrun sets these. Every process takes its share of each batch; the first also tests and saves.
+RANK, PROCESSES = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"got {text}, but needs a positive integer")
+    return int(text)
+
+
+def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add, add_either = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add("folder", nargs="?", type=Path, help="NAME.png beside NAME.gt.txt; default: rendered lines")
+    add_either("--output", type=Path, default="ocr-model", help="folder for the model and report")
+    add_either("--demo", action="store_true", help="a short new run in ocr-demo, beside stock")
+    add("--stock", action="store_true", help="train with packed nn.LSTM and F.ctc_loss")
+    add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--steps", type=positive, help="default: 3000, or 500 with --demo")
+    add("--batch-size", type=positive, help="over all processes; default: 32, or 8 on the CPU")
+    add("--learning-rate", type=float, default=LEARNING_RATE, help="at its peak")
+    add(
+        "--check-every", type=positive, default=100, metavar="STEPS", help="between tests and saves"
+    )
+    add("--front", choices=STRIDES, default=Design.front)
+    add("--hidden-size", type=positive, default=Design.hidden_size)
+    add("--layers", type=positive, default=Design.layers)
+    add("--seed", type=int, default=0)
+    options = parser.parse_args(argv)
+    options.steps = options.steps or (500 if options.demo else 3000)
+    options.batch_size = options.batch_size or (8 if options.device.type == "cpu" else 32)
+    if options.demo:
+        options.output = Path("ocr-demo")
+    if options.batch_size % PROCESSES:
+        parser.error(f"--batch-size {options.batch_size} needs to be a multiple of {PROCESSES}")
+    if options.device.type == "cuda" and not torch.cuda.is_available():
+        parser.error("PyTorch sees no GPU: use --device cpu")
+    return options
+
+
+def start_or_resume(design: Design, options: argparse.Namespace) -> tuple[Trainer, list[Check]]:
+    path, kind = options.output / "model.pt", StockRecogniser if options.stock else Recogniser
+    torch.manual_seed(options.seed)
+    if options.demo or not path.exists():
+        return Trainer(kind(design), options.device), []
+    model, training = load_model(path, kind)
+    for name, saved in dataclasses.asdict(model.design).items():
+        if saved != getattr(design, name):
+            raise ValueError(
+                f"{path} was trained with {name} {saved!r}, but this run has"
+                f" {getattr(design, name)!r}: give another --output to start afresh"
+            )
+    trainer = Trainer(model, options.device)
+    trainer.optimizer.load_state_dict(training["optimizer"])
+    print(f"Resuming {path} after step {training['history'][-1]['step']}")
+    return trainer, training["history"]
+
+
+def train(
+    trainer: Trainer,
+    history: list[Check],
+    lines: LineSet,
+    test: LineSet,
+    options: argparse.Namespace,
+) -> None:
+    """Goes on from the last check in `history`, and adds to it."""
+    done, seconds = (history[-1]["step"], history[-1]["seconds"]) if history else (0, 0.0)
+    order = shuffled_indices(len(lines), options.batch_size, options.seed)
+    order = itertools.islice(order, done, None)
+    with tqdm(total=max(done, options.steps), initial=done, unit="step", disable=RANK > 0) as bar:
+        while done < options.steps:
+            start, losses = time.perf_counter(), []
+            for step in range(done, min(done + options.check_every, options.steps)):
+                rate = scheduled_rate(options.learning_rate, step, options.steps)
+                losses.append(trainer.step(lines.batch(next(order)[RANK::PROCESSES]), rate))
+                bar.update()
+            loss = torch.stack(losses).mean().item()
+            done, seconds = done + len(losses), seconds + time.perf_counter() - start
+            if RANK > 0:
+                continue
+            readings = read_all(trainer.model, test, options.batch_size)
+            error_rate = character_error_rate(readings)
+            history.append(Check(step=done, seconds=seconds, loss=loss, error_rate=error_rate))
+            write_report(options.output / "report.html", history, readings)
+            training = {"optimizer": trainer.optimizer.state_dict(), "history": history}
+            save_model(options.output / "model.pt", trainer.model, training)
+            bar.set_postfix_str(f"loss {loss:.3f}, test errors {error_rate:.2%}")
+
+
+def compare_speeds(design: Design, lines: LineSet, options: argparse.Namespace) -> None:
+    order = shuffled_indices(len(lines), options.batch_size, options.seed)
+    batches = list(itertools.islice(order, 10))
+    speeds = []
+    for kind in (Recogniser, StockRecogniser):
+        trainer = Trainer(kind(design), options.device)
+        speeds.append(max(trainer.lines_per_second(lines, batches) for _ in range(2)))
+    ours, stock = speeds
+    print(f"Lines a second: seqfuse {ours:,.0f}, stock PyTorch {stock:,.0f} ({ours / stock:.1f}x)")
+
+
+def run(options: argparse.Namespace) -> None:
+    stride = STRIDES[options.front]
+    parts = read_folder(options.folder, stride) if options.folder else render_folder()
+    alphabet = alphabet_of(parts[0])
+    design = Design(alphabet, options.front, options.hidden_size, options.layers)
+    lines, test = (LineSet(part, alphabet, options.device) for part in parts)
+    print(f"{len(lines)} training lines, {len(test)} test lines, on {options.device}")
+    options.output.mkdir(parents=True, exist_ok=True)
+    trainer, history = start_or_resume(design, options)
+    train(trainer, history, lines, test, options)
+    if RANK == 0:
+        summary = "Character error rate {error_rate:.2%} after {step} steps in {seconds:.1f} s"
+        print(summary.format(**history[-1]))
+        print(f"Model: {options.output / 'model.pt'}\nReport: {options.output / 'report.html'}")
+    if options.demo:
+        compare_speeds(design, lines, options)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    options = parse_options(argv)
+    with contextlib.ExitStack() as stack:
+        if PROCESSES > 1:
+            if options.device.type == "cuda":
+                torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+            distributed.init_process_group("nccl" if options.device.type == "cuda" else "gloo")
+            stack.callback(distributed.destroy_process_group)
+        if RANK > 0:
+            stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        try:
+            run(options)
+        except (OSError, ValueError) as error:
+            sys.exit(f"train.py: {error}")
+        except KeyboardInterrupt:
+            print("Interrupted. The same command resumes from the last save.", file=sys.stderr)
+            sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,157 @@
+"""examples/ocr trains, resumes and reads."""
+
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from PIL import Image
+
+import predict
+import train
+from batches import LineSet, shuffled_indices
+from line_files import Line, alphabet_of
+from model_file import load_model
+from recogniser import Design, Recogniser, StockRecogniser
+from rendering import render_lines
+from report_page import write_report
+from support import relative_error
+from trainer import Reading, read_all
+
+SMALL = ["--hidden-size", "32", "--batch-size", "8"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lines")
+    for number, line in enumerate(render_lines(400, seed=0, words=(1, 2))):
+        Image.fromarray(255 - line.columns.T.numpy()).save(folder / f"{number}.png")
+        (folder / f"{number}.gt.txt").write_text(line.text + "\n")
+    return folder
+
+
+def weights(output):
+    return load_model(output / "model.pt")[0].state_dict()
+
+
+def test_training_converges_and_the_model_reads(device, folder, tmp_path, capsys):
+    on_device = ["--device", str(device)]
+    train.main([str(folder), "--output", str(tmp_path), "--steps", "500", *SMALL, *on_device])
+    history = load_model(tmp_path / "model.pt")[1]["history"]
+    assert history[-1]["error_rate"] < 0.05 < history[0]["error_rate"]
+    assert f"Character error rate {history[-1]['error_rate']:.2%}" in capsys.readouterr().out
+    assert (tmp_path / "report.html").read_text(encoding="utf-8").count("<img") == 20
+
+    images = [folder / "0.png", folder / "missing.png", folder / "1.png"]
+    texts = [(folder / f"{number}.gt.txt").read_text() for number in range(2)]
+    assert predict.main([str(tmp_path / "model.pt"), *map(str, images), *on_device]) == 1
+    printed = capsys.readouterr()
+    assert printed.out == f"{images[0]}\t{texts[0]}{images[2]}\t{texts[1]}"
+    assert "missing.png" in printed.err
+
+    options = ["--beam-width", "4", "--characters", *on_device]
+    assert predict.main([str(tmp_path), str(images[0]), *options]) == 0
+    text, *rows = capsys.readouterr().out.splitlines()
+    _, characters, places, _ = zip(*(row.split("\t") for row in rows), strict=True)
+    assert text == "".join(characters) == texts[0].strip()
+    assert list(places) == sorted(places)
+
+
+@pytest.mark.parametrize("front", ["conv", "pixels"])
+def test_a_line_reads_the_same_alone_and_in_any_batch(device, front):
+    widths = [1, 4, 55, 56, 57, 61, 64, 200]
+    lines = [Line("", torch.randint(256, (width, 48), dtype=torch.uint8)) for width in widths]
+    model = Recogniser(Design("abc", front, 16)).to(device, torch.float64)
+
+    def logits_of(lines):
+        batch = LineSet(lines, "abc", device).batch(torch.arange(len(lines)))
+        logits, frames = model(batch._replace(images=batch.images.double()))
+        return [logits[:count, index] for index, count in enumerate(frames)]
+
+    torch.testing.assert_close(logits_of(lines), [logits_of([line])[0] for line in lines])
+
+
+def test_the_stock_model_has_the_same_loss_and_gradients(device):
+    lines = render_lines(4, seed=0, words=(1, 3))
+    design = Design(alphabet_of(lines), hidden_size=16, layers=2)
+    batch = LineSet(lines, design.alphabet, device).batch(torch.arange(4))
+    batch = batch._replace(images=batch.images.double())
+    results = []
+    for kind in (Recogniser, StockRecogniser):
+        torch.manual_seed(0)
+        model = kind(design).to(device, torch.float64)
+        loss = model.loss(*model(batch), batch)
+        loss.backward()
+        model.clip_gradients(list(model.parameters()), 0.1)
+        results.append([loss, *(parameter.grad for parameter in model.parameters())])
+    torch.testing.assert_close(*results)
+
+
+def test_characters_outside_the_alphabet_count_as_errors(device):
+    model = Recogniser(Design("a", hidden_size=4)).to(device).requires_grad_(False)
+    model.classes.bias[1] = 100  # reads "a", whatever it sees
+    blank = torch.zeros(40, 48, dtype=torch.uint8)
+    lines = LineSet([Line("", blank, text) for text in ("a", "ß", "ßaß")], "a", device)
+    assert [(r.text, r.errors) for r in read_all(model, lines, 2)] == [("a", 0), ("a", 1), ("a", 2)]
+
+
+def test_every_epoch_sees_every_line_once():
+    batches = shuffled_indices(3, batch_size=4, seed=0)
+    epochs = torch.cat([next(batches) for _ in range(3)]).view(4, 3)
+    assert epochs.sort().values.tolist() == [[0, 1, 2]] * 4
+
+
+def test_the_report_escapes_text_and_survives_a_diverged_run(tmp_path):
+    line = Line("<name>", torch.zeros(9, 48, dtype=torch.uint8), "a<b")
+    history = [{"step": 1, "seconds": 0.1, "loss": float("nan"), "error_rate": 0.0}]
+    write_report(tmp_path / "page.html", history, [Reading(line, "<i>", 3)])
+    page = (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert all(text in page for text in ("&lt;name&gt;", "a&lt;b", "&lt;i&gt;"))
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT], ids=["kill", "ctrl-c"])
+def test_a_stopped_run_resumes_to_the_same_weights(folder, tmp_path, capsys, stop):
+    options = [str(folder), *SMALL, "--device", "cpu", "--steps", "60", "--check-every", "5"]
+    stopped, whole = tmp_path / "stopped", tmp_path / "whole"
+    command = [sys.executable, train.__file__, *options, "--output", stopped]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and not (stopped / "model.pt").exists():
+            time.sleep(0.005)
+        process.send_signal(stop)
+        assert "Traceback" not in process.communicate()[1]
+    assert load_model(stopped / "model.pt")[1]["history"][-1]["step"] < 60
+
+    train.main([*options, "--output", str(stopped)])
+    assert "Resuming" in capsys.readouterr().out
+    train.main([*options, "--output", str(whole)])
+    torch.testing.assert_close(weights(stopped), weights(whole), rtol=0, atol=0)
+    with pytest.raises(SystemExit, match="trained with layers 1, but this run has 2"):
+        train.main([*options, "--output", str(whole), "--layers", "2"])
+
+
+def test_two_processes_match_one(folder, tmp_path):
+    options = [str(folder), *SMALL, "--device", "cpu", "--steps", "10"]
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        port = unused.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = [*torchrun, train.__file__, *options, "--output", tmp_path / "two"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        result = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+    assert result.stdout.count("Character error rate") == 1, result.stderr
+    train.main([*options, "--output", str(tmp_path / "one")])
+    one, two = weights(tmp_path / "one"), weights(tmp_path / "two")
+    assert all(relative_error(two[name], one[name]) < 1e-3 for name in one)
+
+
+def test_the_demo_prints_the_error_rate_and_both_speeds(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(train, "render_folder", lambda: [render_lines(8, 0, words=(1, 1))] * 2)
+    train.main(["--demo", "--steps", "2", *SMALL])
+    printed = capsys.readouterr().out
+    assert "Character error rate" in printed and "stock PyTorch" in printed
+    assert (tmp_path / "ocr-demo" / "report.html").exists()
