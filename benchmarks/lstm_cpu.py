@@ -6,6 +6,7 @@ which takes a quarter of an hour on one core. Stock gets ragged batches packed.
 
 import math
 import random
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -30,6 +31,7 @@ from lstm_shapes import FIELDS, SHAPES, LstmShape
 MOST_BATCH = 16
 QUICK_STEPS = 32
 CHECKED_STEPS = 20  # float64 is slow, so the check runs on the first frames
+LONG_SECONDS = 3  # stock's ragged steps can take minutes: one that is this long is timed once
 MEAN_GOALS = {"fp32 equal": 1.3, "fp32 ragged": 5.0}
 STREAMING = [(batch, hidden) for hidden in (64, 256, 1024) for batch in (1, 8, 32)]
 
@@ -105,6 +107,13 @@ class Case:
         )
 
 
+def wall_time(options: Options, step: Step) -> float:
+    start = time.perf_counter()
+    step()
+    seconds = time.perf_counter() - start
+    return seconds * 1e6 if seconds > LONG_SECONDS else options.timer.wall_time(step)
+
+
 def time_shape(report: Report, options: Options, name: str, shape: LstmShape, dtype: str) -> None:
     torch.manual_seed(options.seed)
     case = Case.of(shape, DTYPES[dtype])
@@ -116,7 +125,7 @@ def time_shape(report: Report, options: Options, name: str, shape: LstmShape, dt
             report.add(Row(f"{dtype} equal", name, ours, stock, NO_SLOWER, details))
         elif mode != "streaming":
             steps = case.ragged_steps(lengths) if mode == "ragged" else case.inference_steps()
-            ours, stock = map(options.timer.wall_time, steps)
+            ours, stock = (wall_time(options, step) for step in steps)
             report.add(Row(f"{dtype} {mode}", name, ours, stock, NO_SLOWER))
 
 
