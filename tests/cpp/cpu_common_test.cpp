@@ -23,7 +23,6 @@ using probe::Function;
 
 long double exact(Function function, long double x) {
   if (function == Function::kExp) return std::exp(x);
-  if (function == Function::kLog) return std::log(x);
   return function == Function::kSigmoid ? 1 / (1 + std::exp(-x)) : std::tanh(x);
 }
 
@@ -102,8 +101,7 @@ class Simd : public testing::TestWithParam<Isa> {
 };
 
 TEST_P(Simd, FunctionsAreAccurate) {
-  for (const auto function :
-       {Function::kExp, Function::kLog, Function::kSigmoid, Function::kTanh}) {
+  for (const auto function : {Function::kExp, Function::kSigmoid, Function::kTanh}) {
     expect_accurate<float>(function, Dtype::kFloat32);
     expect_accurate<double>(function, Dtype::kFloat64);
   }

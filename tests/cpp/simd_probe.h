@@ -8,7 +8,7 @@
 
 namespace seqfuse::cpu::probe {
 
-enum class Function : uint8_t { kExp, kLog, kSigmoid, kTanh };
+enum class Function : uint8_t { kExp, kSigmoid, kTanh };
 
 // In place, on float or double values.
 template <Isa isa>

@@ -21,9 +21,8 @@ template <>
 void apply<kIsa>(Function function, Dtype dtype, void* values, int64_t count) {
   with_dtype(dtype, [&]<class T>() {
     transform<Widened<T>, Widened<T>>(values, values, count, [&](auto v) {
-      if (function == Function::kExp) return VectorMath::exp(v);
-      if (function == Function::kLog) return VectorMath::log(v);
-      return function == Function::kSigmoid ? VectorMath::sigmoid(v) : VectorMath::tanh(v);
+      if (function == Function::kExp) return exp(v);
+      return function == Function::kSigmoid ? sigmoid(v) : tanh(v);
     });
   });
 }

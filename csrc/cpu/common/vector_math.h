@@ -1,5 +1,5 @@
-// exp, log, sigmoid and tanh on float and double vectors: within 4 units in the last place, and
-// as the standard library's for infinities and NaN.
+// exp, sigmoid and tanh on float and double vectors: within 4 units in the last place, and as
+// the standard library's for infinities and NaN.
 #pragma once
 
 #include <limits>
@@ -25,20 +25,18 @@ struct Format {
   static constexpr Real kExpLimit = kIsFloat ? 105 : 750;
   static constexpr Real kTanhLimit = kIsFloat ? 10 : 20;
   static constexpr int kExpTerms = kIsFloat ? 7 : 13;
-  static constexpr int kLogTerms = kIsFloat ? 4 : 10;
 };
 
 constexpr double inverse_factorial(int n) { return n == 0 ? 1 : inverse_factorial(n - 1) / n; }
-constexpr double inverse_odd(int n) { return 1.0 / (2 * n + 1); }
 
-// The sum of coefficient(n) * x^(n - first) over first <= n <= last.
-template <auto coefficient, int first, int last, Vector V>
-SEQFUSE_INLINE V polynomial(V x) {
-  constexpr auto constant = static_cast<Lane<V>>(coefficient(first));
+// The sum of x^(n - first) / n! over first <= n <= last.
+template <int first, int last, Vector V>
+SEQFUSE_INLINE V series(V x) {
+  constexpr auto constant = static_cast<Lane<V>>(inverse_factorial(first));
   if constexpr (first == last) {
     return splat(constant);
   } else {
-    return polynomial<coefficient, first + 1, last>(x) * x + constant;
+    return series<first + 1, last>(x) * x + constant;
   }
 }
 
@@ -77,7 +75,7 @@ SEQFUSE_INLINE SplitExp<V> split_exp(V x) {
   using F = Format<Lane<V>>;
   const V n = (x * std::numbers::log2e_v<Lane<V>> + F::kRounder) - F::kRounder;
   const V r = (x - n * F::kLn2High) - n * F::kLn2Low;
-  return {n, polynomial<inverse_factorial, 2, F::kExpTerms>(r) * (r * r) + r};
+  return {n, series<2, F::kExpTerms>(r) * (r * r) + r};
 }
 
 }  // namespace math_detail
@@ -108,39 +106,8 @@ SEQFUSE_INLINE V tanh(V x) {
   return bit_cast<V>(bit_cast<Bits>(grown / (grown + 2)) | sign);
 }
 
-// With x = 2^n m and m near 1, log m = 2 artanh((m - 1) / (m + 1)).
-template <Vector V>
-SEQFUSE_INLINE V log(V x) {
-  using Real = Lane<V>;
-  using F = math_detail::Format<Real>;
-  using Limits = std::numeric_limits<Real>;
-  using Integer = IntegerLike<Real>;
-  constexpr auto kLowest = __builtin_bit_cast(Integer, std::numbers::sqrt2_v<Real> / 2);
-  constexpr Integer kOne = Integer{1} << F::kFractionBits;
-
-  const auto is_denormal = x < Limits::min();
-  const auto bits = bit_cast<IntVec<Real>>(abs(select(is_denormal, x * Real{kOne}, x))) - kLowest;
-  const V m = bit_cast<V>((bits & (kOne - 1)) + kLowest);
-  const V offset = select(is_denormal, splat(F::kRounder + F::kFractionBits), splat(F::kRounder));
-  const V n = bit_cast<V>((bits >> F::kFractionBits) + bit_cast<Integer>(F::kRounder)) - offset;
-
-  const V s = (m - 1) / (m + 1);
-  const V tail = s * s * math_detail::polynomial<math_detail::inverse_odd, 1, F::kLogTerms>(s * s);
-  const V finite = n * F::kLn2High + (2 * s + (2 * s * tail + n * F::kLn2Low));
-  const V not_positive = select(x == 0, splat(-Limits::infinity()), splat(Limits::quiet_NaN()));
-  return select(x > 0, select(x < Limits::infinity(), finite, x), not_positive);
-}
-
 // The `Math` of csrc/core.
 struct VectorMath {
-  template <Vector V>
-  static SEQFUSE_INLINE V exp(V x) {
-    return cpu::exp(x);
-  }
-  template <Vector V>
-  static SEQFUSE_INLINE V log(V x) {
-    return cpu::log(x);
-  }
   template <Vector V>
   static SEQFUSE_INLINE V sigmoid(V x) {
     return cpu::sigmoid(x);

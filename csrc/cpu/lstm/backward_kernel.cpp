@@ -102,6 +102,7 @@ class Backward {
       }
       run_cells(task, t, row, grad_outputs[row], gate_gradients_[index + row]);
     }
+    if (step + 1 == task.steps() && !gradients_.h_0) return;
 
     recurrence_.multiply(gate_gradients_.from(index), rows, step % 2);
     member_.meet();

@@ -3,49 +3,19 @@
 #include <array>
 #include <utility>
 
+#include "cpu/common/transpose.h"
 #include "cpu/lstm/transposed.h"
 
 namespace seqfuse::cpu::lstm {
 inline namespace SEQFUSE_ISA {
 namespace {
 
-template <int... lanes, Vector V>
-SEQFUSE_INLINE V shuffle(V a, V b) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, lanes...);
-#else
-  return __builtin_shuffle(a, b, IntVec<Lane<V>>{lanes...});
-#endif
-}
-
-// Transposes the 2 x 2 matrices whose elements are runs of `run` lanes.
-template <int run, Vector V>
-SEQFUSE_INLINE void exchange(V& a, V& b) {
-  constexpr int kCount = kLanesOf<V>;
-  [&]<int... i>(std::integer_sequence<int, i...>) {
-    const V low = shuffle<((i & run) != 0 ? kCount + i - run : i)...>(a, b);
-    b = shuffle<((i & run) != 0 ? kCount + i : i + run)...>(a, b);
-    a = low;
-  }
-  (std::make_integer_sequence<int, kCount>{});
-}
-
-template <int run = 1, Vector V, size_t count>
-SEQFUSE_INLINE void transpose(V (&square)[count]) {
-  if constexpr (run < count) {
-    SEQFUSE_UNROLL for (size_t i = 0; i < count; ++i) {
-      if ((i & run) == 0) exchange<run>(square[i], square[i + run]);
-    }
-    transpose<run * 2>(square);
-  }
-}
-
 // Lane i of the result is the sum of the lanes of `sums[i]`.
 template <int run = 1, Vector V, size_t count>
 SEQFUSE_INLINE auto sum_each(V (&sums)[count]) {
   if constexpr (run < count) {
     SEQFUSE_UNROLL for (size_t i = 0; i < count; i += 2 * run) {
-      exchange<run>(sums[i], sums[i + run]);
+      swap_blocks<run>(sums[i], sums[i + run], std::make_integer_sequence<int, kLanesOf<V>>{});
       sums[i] += sums[i + run];
     }
     return sum_each<run * 2>(sums);
