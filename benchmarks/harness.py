@@ -230,7 +230,7 @@ class Row:
         return self.peer / self.ours
 
 
-def _verdict(speedup: float, goal: float | None) -> str:
+def verdict(speedup: float, goal: float | None) -> str:
     met = "" if goal is None else f" (goal {goal:g}x{'' if speedup >= goal else ', MISSED'})"
     return f"{speedup:7.2f}x{met}"
 
@@ -263,7 +263,7 @@ class Report:
             for name, value in row.details.items()
             if value is not None
         )
-        times = f"{row.ours:12,.1f}{row.peer:12,.1f} {_verdict(row.speedup, row.goal)}"
+        times = f"{row.ours:12,.1f}{row.peer:12,.1f} {verdict(row.speedup, row.goal)}"
         print(f"{row.group:25} {row.case:24}{times}{details}", flush=True)
 
     def finish(self, mean_goals: Mapping[str, float] | None = None) -> None:
@@ -273,7 +273,7 @@ class Report:
             mean = geometric_mean(row.speedup for row in self.rows if row.group == group)
             goal = (mean_goals or {}).get(group)
             groups.append({"group": group, "speedup": mean, "goal": goal})
-            print(f"{group:25} {'geometric mean':48} {_verdict(mean, goal)}", flush=True)
+            print(f"{group:25} {'geometric mean':48} {verdict(mean, goal)}", flush=True)
         if self._path:
             results = self._about | {"groups": groups, "rows": [asdict(row) for row in self.rows]}
             self._path.parent.mkdir(parents=True, exist_ok=True)

@@ -93,7 +93,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     def draw(generator: Random) -> tuple[int]:
         return (generator.randint(1, 64 if on_gpu else 4),)
 
-    for name in options.only or WORKLOADS:
+    for name in [name for name in WORKLOADS if name in (options.only or WORKLOADS)]:
         build, usual = WORKLOADS[name]
         for (batch,) in options.shapes({name: (usual if on_gpu else usual // 16,)}, draw).values():
             with options.device:

@@ -1,0 +1,62 @@
+"""Runs each family beside its peer on this machine, then prints a summary and draws a chart.
+
+Options after the first that starts with "-" go to the families' scripts, such as --device or, for
+one family, --shape and --help.
+"""
+
+import argparse
+import itertools
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+import chart
+from harness import verdict
+
+FOLDER = Path(__file__).resolve().parent
+FAMILIES = ["lstm", "ctc", "reduce", "depthwise_conv", "max_pool", "ocr", "models"]
+
+
+def script_of(family: str, device: str) -> str:
+    return "lstm_cpu" if (family, device) == ("lstm", "cpu") else family
+
+
+def main(argv: Sequence[str]) -> int:
+    families = list(itertools.takewhile(lambda word: not word.startswith("-"), argv))
+    parser = argparse.ArgumentParser(
+        description=__doc__, usage="%(prog)s [FAMILY ...] [options]", add_help=not families
+    )
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--output", type=Path, default=FOLDER.parent / "build" / "bench")
+    options, passed_on = parser.parse_known_args(argv[len(families) :])
+    if unknown := set(families) - set(FAMILIES):
+        parser.error(f"no family is called {', '.join(unknown)}: choose from {', '.join(FAMILIES)}")
+
+    files, failed = [], []
+    for family in families or FAMILIES:
+        script = script_of(family, options.device)
+        file = options.output / f"{script}.json"
+        file.unlink(missing_ok=True)
+        command = [sys.executable, str(FOLDER / f"{script}.py"), "--device", options.device]
+        if subprocess.run([*command, "--json", str(file), *passed_on], check=False).returncode:
+            failed.append(family)
+        elif file.exists():
+            files.append(file)
+        print()
+
+    if groups := [group for file in files for group in chart.read_groups(file)]:
+        print("Speed-ups, in geometric mean")
+        for group in groups:
+            print(f"{group.family:16}{group.name:40}{verdict(group.speedup, group.goal)}")
+        chart.draw(groups, options.output / "speedups.svg")
+        print(f"\nThe results and a chart are in {options.output}")
+    if failed:
+        print(f"Failed: {', '.join(failed)}", file=sys.stderr)
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
