@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "cpu/common/denormals.h"
+#include "cpu/common/memory.h"
 #include "cpu/common/parallel.h"
 #include "cpu/common/team.h"
 #include "simd_probe.h"
@@ -162,6 +163,15 @@ TEST(FlushDenormals, LastsAsLongAsTheGuard) {
     EXPECT_EQ(halved(), 0U);
   }
   EXPECT_NE(halved(), 0U);
+}
+
+TEST(Scratch, ALargeBlockIsReusedButNeverShared) {
+  constexpr int64_t kBytes = 8 << 20;
+  const auto address = [] { return Scratch(kBytes).data(); };
+  const std::byte* const kept = address();
+  const Scratch first(kBytes);
+  EXPECT_EQ(first.data(), kept);
+  EXPECT_NE(address(), kept);
 }
 
 TEST(ParallelFor, VisitsEachItemOnce) {

@@ -2,13 +2,38 @@
 
 #include <c10/core/CPUAllocator.h>
 
-#include <utility>
+#include <atomic>
+#include <memory>
 
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
 
 namespace seqfuse::cpu {
+
+struct Scratch::Block {
+  c10::DataPtr memory;
+  int64_t bytes;
+
+  // malloc reuses small blocks, but gives large ones back to the system, and their page faults
+  // were 6% of a training step of an LSTM with H=1150 and T=70.
+  static bool is_worth_keeping(int64_t bytes) { return bytes >= 4 << 20 && bytes <= 128 << 20; }
+  static inline std::atomic<Block*> spare = nullptr;
+};
+
+Scratch::Scratch(int64_t bytes) {
+  if (Block::is_worth_keeping(bytes)) block_.reset(Block::spare.exchange(nullptr));
+  if (block_ && block_->bytes >= bytes) return;
+  block_.reset();
+  block_ = std::make_unique<Block>(Block{c10::GetCPUAllocator()->allocate(bytes), bytes});
+  advise_huge_pages(data(), bytes);
+}
+
+Scratch::~Scratch() {
+  if (Block::is_worth_keeping(block_->bytes)) block_.reset(Block::spare.exchange(block_.release()));
+}
+
+std::byte* Scratch::data() const { return static_cast<std::byte*>(block_->memory.get()); }
 
 void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
@@ -17,13 +42,6 @@ void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t byte
   std::align(kHugePage, kHugePage, data, bytes);
   madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);  // Only advice: it may fail.
 #endif
-}
-
-Scratch allocate_scratch(int64_t bytes) {
-  auto owner = std::make_shared<c10::DataPtr>(c10::GetCPUAllocator()->allocate(bytes));
-  auto* const memory = static_cast<std::byte*>(owner->get());
-  advise_huge_pages(memory, bytes);
-  return {memory, [owner = std::move(owner)](std::byte*) { owner->clear(); }};
 }
 
 }  // namespace seqfuse::cpu

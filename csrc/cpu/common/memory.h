@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <memory>
 
 #include "core/integer.h"
@@ -13,9 +12,19 @@ namespace seqfuse::cpu {
 // on 4 KiB pages can cost as much as the arithmetic that fills them.
 void advise_huge_pages(void* data, size_t bytes);
 
-// Uninitialised memory from PyTorch's allocator, aligned to 64 bytes.
-using Scratch = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
-Scratch allocate_scratch(int64_t bytes);
+// Uninitialised memory from PyTorch's allocator, aligned to 64 bytes. The process keeps one block
+// of up to 128 MiB for the next call.
+class Scratch {
+ public:
+  explicit Scratch(int64_t bytes);
+  ~Scratch();
+
+  std::byte* data() const;
+
+ private:
+  struct Block;
+  std::unique_ptr<Block> block_;
+};
 
 // Cuts memory into arrays that start on cache lines. Without memory it only counts the bytes.
 class Arena {

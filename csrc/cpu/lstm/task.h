@@ -132,14 +132,14 @@ void run_tasks(const Layer& layer, const Data& data, const Plan& plan) {
   Arena own_size;
   const Worker measured(layer, data, plan, Member{0, plan.slices, nullptr}, shared_size, own_size);
   const int64_t team_bytes = shared_size.bytes() + plan.slices * own_size.bytes();
-  const Scratch scratch = allocate_scratch(plan.teams * team_bytes);
+  const Scratch scratch(plan.teams * team_bytes);
   std::vector<Barrier> barriers(plan.teams);
 
   const bool ran = run_together(plan.threads(), [&](int rank) {
     const FlushDenormals guard;
     const int team = rank / plan.slices;
     const Member member{rank % plan.slices, plan.slices, &barriers[team]};
-    std::byte* const memory = scratch.get() + team * team_bytes;
+    std::byte* const memory = scratch.data() + team * team_bytes;
     Arena shared(memory);
     Arena own(memory + shared_size.bytes() + member.slice * own_size.bytes());
     Worker worker(layer, data, plan, member, shared, own);
