@@ -26,20 +26,19 @@ def strategy_forced(strategy, **values):
 
 # A hidden size for every compiled kernel of both passes, most of them with a partial last block.
 KERNELS = [
-    *[("cluster", 16, hidden) for hidden in (3, 100, 250)],
-    *[("cluster", 32, hidden) for hidden in (65, 200, 330, 512)],
-    *[("polled", 16, hidden) for hidden in (5, 257, 640, 1024, 1150)],
+    *[("cluster", hidden) for hidden in (3, 100, 250, 330, 512)],
+    *[("polled", hidden) for hidden in (5, 257, 640, 1024, 1150)],
 ]
 
 
 @pytest.mark.parametrize("dtype", TENSOR_CORE_DTYPES)
-@pytest.mark.parametrize(("strategy", "units", "hidden"), KERNELS)
-def test_every_kernel(strategy, units, hidden, dtype):
+@pytest.mark.parametrize(("strategy", "hidden"), KERNELS)
+def test_every_kernel(strategy, hidden, dtype):
     problem = random_problem(
         "cuda", dtype, 7, 27, 9, hidden, state=True, ragged=True, resets=True, bidirectional=True
     )
     for tiles in 1, 3:
-        with strategy_forced(strategy, units=units, tiles=tiles):
+        with strategy_forced(strategy,  tiles=tiles):
             check_against_oracle(**problem)
 
 
@@ -63,15 +62,15 @@ def test_every_layout(strategy, layout, dtype):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "units", "hidden"),
-    [("cluster", 16, 90), ("cluster", 32, 250), ("polled", 16, 33), ("polled", 16, 500)],
+    ("strategy", "hidden"),
+    [("cluster", 90), ("cluster", 250), ("polled", 33), ("polled", 500)],
 )
-def test_every_exact_kernel(strategy, units, hidden):
+def test_every_exact_kernel(strategy, hidden):
     problem = random_problem(
         "cuda", torch.float32, 7, 27, 9, hidden, state=True, ragged=True, resets=True
     )
     with (
         torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
-        strategy_forced(strategy, units=units, tiles=2),
+        strategy_forced(strategy,  tiles=2),
     ):
         check_against_oracle(**problem, bound=2e-6)

@@ -13,7 +13,7 @@ __device__ inline void allow_dependent() {
 #endif
 }
 
-// In the dependent kernel, before any access to global memory: waits until the first has ended.
+// In the dependent kernel, before any access to memory that the first uses: waits for its end.
 __device__ inline void await_dependency() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();

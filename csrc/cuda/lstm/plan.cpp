@@ -30,8 +30,7 @@ bool is_smallest_that_fits(const PersistentKernel& kernel, int64_t hidden,
   return kernel.max_hidden >= hidden &&
          std::none_of(kernels.begin(), kernels.end(), [&](const PersistentKernel& other) {
            return other.exchange == kernel.exchange && other.is_exact == kernel.is_exact &&
-                  other.units == kernel.units && other.max_hidden >= hidden &&
-                  other.max_hidden < kernel.max_hidden;
+                  other.max_hidden >= hidden && other.max_hidden < kernel.max_hidden;
          });
 }
 
@@ -68,6 +67,8 @@ void shrink(Device& device, const PlanOverrides& overrides) {
   const auto at_most = [&](const char* name, int& value) {
     value = int(std::min<int64_t>(value, overrides.value_or(name, value)));
   };
+  at_most("architecture", limits.architecture);
+  if (limits.architecture < 90) device.resident_clusters = {};
   at_most("multiprocessors", limits.multiprocessors);
   at_most("shared_bytes", limits.shared_bytes_per_multiprocessor);
   limits.shared_bytes_per_block = std::min(
@@ -87,7 +88,7 @@ Plan choose_plan(const Problem& problem, Device device, std::span<const Persiste
   for (const PersistentKernel& kernel : kernels) {
     if (kernel.is_exact != problem.needs_exact_products() ||
         !overrides.allows(name_of(kernel.exchange)) ||
-        overrides.value_or("units", kernel.units) != kernel.units ||
+
         !is_smallest_that_fits(kernel, problem.padded_hidden, kernels)) {
       continue;
     }
@@ -106,8 +107,8 @@ std::string describe(const Problem& problem, const Plan& plan) {
        << seqfuse::name_of(problem.dtype) << " T=" << problem.steps << " N=" << problem.batch
        << " H=" << problem.padded_hidden << " directions=" << problem.directions << ": ";
   if (plan.kernel == nullptr) return text.str() + "stepwise";
-  text << name_of(plan.kernel->exchange) << " units=" << plan.kernel->units
-       << " blocks=" << plan.blocks << " groups=" << plan.groups << " tiles=" << plan.tiles
+  text << name_of(plan.kernel->exchange) << " blocks=" << plan.blocks << " groups=" << plan.groups
+       << " tiles=" << plan.tiles
        << " launches=" << ceil_div(plan.groups * problem.directions, plan.teams_of_launch);
   return text.str();
 }

@@ -35,8 +35,8 @@ struct Plan {
 };
 
 // The plan with the least estimated time. The overrides are the strategy ("cluster", "polled" or
-// "stepwise"), `units` and `tiles`, and for a smaller device `multiprocessors` and `shared_bytes`.
-// A strategy that cannot run the problem gives way to "stepwise".
+// "stepwise"), `tiles`, and for a smaller device `architecture`, `multiprocessors` and
+// `shared_bytes`. A strategy that cannot run the problem gives way to "stepwise".
 Plan choose_plan(const Problem& problem, Device device, std::span<const PersistentKernel> kernels,
                  const PlanOverrides& overrides);
 

@@ -13,7 +13,7 @@ std::vector<PersistentKernel> list_kernels() {
   using enum Exchange;
   std::vector kernels{describe<BackwardBlock<T, 1, kCluster, 16, 1>, 4>(),
                       describe<BackwardBlock<T, 1, kCluster, 16, 2>, 3>(),
-                      describe<BackwardBlock<T, 1, kCluster, 32, 1>, 2>(),
+
                       describe<BackwardBlock<T, 1, kCluster, 32, 2>, 1>(),
                       describe<BackwardBlock<T, 1, kPolled, 16, 1>, 2>(),
                       describe<BackwardBlock<T, 1, kPolled, 16, 2>, 1>(),
@@ -22,7 +22,7 @@ std::vector<PersistentKernel> list_kernels() {
                       describe<BackwardBlock<T, 1, kPolled, 16, 5>, 1>()};
   if constexpr (kScaled<T>) {
     kernels.insert(kernels.end(), {describe<BackwardBlock<T, 2, kCluster, 16, 1>, 3>(),
-                                   describe<BackwardBlock<T, 2, kCluster, 32, 1>, 1>(),
+                                   describe<BackwardBlock<T, 2, kCluster, 16, 2>, 2>(),
                                    describe<BackwardBlock<T, 2, kPolled, 16, 1>, 1>(),
                                    describe<BackwardBlock<T, 2, kPolled, 16, 2>, 1>()});
   }

@@ -42,6 +42,7 @@ class BackwardBlock {
       : pass_(arguments.pass),
         bias_sums_(arguments.bias_sums),
         seat_{arguments.pass, arguments.teams},
+        weights_(pass_, seat_.direction, seat_.block * kUnits, seat_.warp, kThreads / kWarpSize),
         channel_(seat_, boxes, shared.exchange),
         turns_(seat_, shared.turns),
         gates_(shared.gates[0][seat_.cell]),
@@ -55,8 +56,6 @@ class BackwardBlock {
         first_owner_(pinned(Share<T, kUnits>::first_owner())) {}
 
   __device__ void run() {
-    weights_.template load<true>(pass_, seat_.direction, seat_.block * kUnits, seat_.warp,
-                                 kThreads / kWarpSize);
     begin();
     take_turns();
     end();
@@ -239,6 +238,7 @@ class BackwardBlock {
   const Backward& pass_;
   const Matrix& bias_sums_;
   const Seat<kUnits, kThreads> seat_;
+  const Weights<T, kPlanes, kOctets, kChunks, /*kTransposed=*/true> weights_;
   Channel channel_;
   Itinerary turns_;
   const SharedMember<SavedGates<T>, GateInputs> gates_;
@@ -249,7 +249,7 @@ class BackwardBlock {
   const SharedMember<float, Operands> scale_out_;
   const SharedMember<float2, Operands> scales_in_;
   const int first_owner_;
-  Weights<T, kPlanes, kOctets, kChunks> weights_;
+
   Gates<float> bias_sum_{};
 };
 

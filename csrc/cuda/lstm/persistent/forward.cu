@@ -14,8 +14,7 @@ std::vector<PersistentKernel> list_kernels() {
   std::vector kernels{describe<ForwardBlock<T, 1, kCluster, 16, 1>, 4>(),
                       describe<ForwardBlock<T, 1, kCluster, 16, 2>, 4>(),
                       describe<ForwardBlock<T, 1, kCluster, 16, 4>, 3>(),
-                      describe<ForwardBlock<T, 1, kCluster, 32, 2>, 2>(),
-                      describe<ForwardBlock<T, 1, kCluster, 32, 4>, 2>(),
+
                       describe<ForwardBlock<T, 1, kCluster, 32, 6>, 1>(),
                       describe<ForwardBlock<T, 1, kCluster, 32, 8>, 1>(),
                       describe<ForwardBlock<T, 1, kPolled, 16, 1>, 2>(),
@@ -25,7 +24,7 @@ std::vector<PersistentKernel> list_kernels() {
                       describe<ForwardBlock<T, 1, kPolled, 16, 5>, 1>()};
   if constexpr (kScaled<T>) {
     kernels.insert(kernels.end(), {describe<ForwardBlock<T, 2, kCluster, 16, 2>, 3>(),
-                                   describe<ForwardBlock<T, 2, kCluster, 32, 4>, 1>(),
+                                   describe<ForwardBlock<T, 2, kCluster, 16, 4>, 2>(),
                                    describe<ForwardBlock<T, 2, kPolled, 16, 1>, 1>(),
                                    describe<ForwardBlock<T, 2, kPolled, 16, 2>, 1>()});
   }

@@ -34,6 +34,8 @@ class ForwardBlock {
                           Tile* tiles)
       : pass_(arguments.pass),
         seat_{arguments.pass, arguments.teams},
+        weights_(pass_, seat_.direction, seat_.block * kUnits + first_unit(), seat_.warp % kSplits,
+                 kSplits),
         channel_(seat_, boxes),
         turns_(seat_, shared.turns),
         tiles_(tiles),
@@ -44,8 +46,6 @@ class ForwardBlock {
         inputs_(shared.inputs[0][seat_.cell]) {}
 
   __device__ void run() {
-    weights_.template load<false>(pass_, seat_.direction, seat_.block * kUnits + first_unit(),
-                                  seat_.warp % kSplits, kSplits);
     begin();
     take_turns();
     end();
@@ -179,6 +179,7 @@ class ForwardBlock {
 
   const Forward& pass_;
   const Seat<kUnits, kThreads> seat_;
+  const Weights<T, kPlanes, kOctets, kChunks, /*kTransposed=*/false> weights_;
   Channel channel_;
   Itinerary turns_;
   Tile* tiles_;
@@ -187,7 +188,6 @@ class ForwardBlock {
   const SharedMember<StoredGates<T>, Inputs> inputs_;
   const int packet_lane_ = pinned(first_lane_of_packet());
   Gates<float> bias_{};
-  Weights<T, kPlanes, kOctets, kChunks> weights_;
 };
 
 }  // namespace seqfuse::cuda::lstm

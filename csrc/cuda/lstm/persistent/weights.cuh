@@ -153,15 +153,15 @@ class WeightBlock {
 };
 
 // A warp's weights: `kOctets` runs of 8 units, each against `kChunks` chunks of the hidden state.
-template <class T, int kPlanes, int kOctets, int kChunks>
+// A block's rows are gates, or with kTransposed, elements of the hidden state. Make this first:
+// ptxas spills for good whatever is live while it loads.
+template <class T, int kPlanes, int kOctets, int kChunks, bool kTransposed>
 struct Weights {
   WeightBlock<T, kPlanes> blocks[kOctets][kChunks];
   float inverse_scale = 1;
 
-  // A block's rows are gates, or with kTransposed, elements of the hidden state.
-  template <bool kTransposed>
-  __device__ void load(const Recurrence& pass, int direction, int first_unit, int first_chunk,
-                       int chunk_stride) {
+  __device__ Weights(const Recurrence& pass, int direction, int first_unit, int first_chunk,
+                     int chunk_stride) {
     const int size = pass.padded_hidden;
     const T* matrix = pass.weight.row<T>(int64_t(direction) * size * 4);
     const auto read = [&](int block) {

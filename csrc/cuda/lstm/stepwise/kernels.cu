@@ -1,6 +1,8 @@
-// A thread has one column of one slot.
+// A thread has a few columns of one slot. The kernels start while the product before them is still
+// running: they read what it does not touch, and only then wait for it.
 #include "core/integer.h"
-#include "cuda/common/launch.cuh"
+#include "cuda/common/dependent_launch.cuh"
+#include "cuda/common/ptx_memory.cuh"
 #include "cuda/lstm/cell.cuh"
 #include "cuda/lstm/stepwise/kernels.h"
 
@@ -9,95 +11,149 @@ namespace {
 
 using namespace seqfuse::lstm;
 
-constexpr int kThreads = 256;
+constexpr int kAcross = 64, kDown = 4, kThreads = kAcross * kDown;
+constexpr int kEach = 4;  // a thread's columns, kAcross apart
 
 template <class T>
 using MathFor = std::conditional_t<sizeof(T) == 2, FastMath, ExactMath>;
 
-struct Place {
-  bool exists;
-  int64_t column;
-  int64_t staged_row;     // in the step's own matrices
-  int64_t wide_column;    // in the work matrices, which have both directions side by side
-  int64_t output_column;  // in the output
-  Visit visit;
+Launch over(const Recurrence& pass, Step step, int64_t columns, cudaStream_t stream) {
+  return {dim3(ceil_div(step.slots, kDown), ceil_div(columns, kAcross * kEach), pass.directions),
+          dim3(kAcross, kDown), 0, stream};
+}
+
+__device__ void join_chain() {
+  await_dependency();
+  allow_dependent();
+}
+
+// A thread's columns of one row.
+template <class Element>
+struct Columns {
+  Element* first;
+
+  __device__ Element& operator[](int i) const { return first[i * kAcross]; }
 };
 
-__device__ Place locate(const Recurrence& pass, Step step, int64_t columns) {
-  const int64_t index = int64_t(blockIdx.x) * kThreads + threadIdx.x;
-  const int64_t slot = index / columns, column = index % columns;
-  if (slot >= step.slots) return {};
-  const int direction = blockIdx.y;
-  return {
-      true,
-      column,
-      direction * pass.batch.size + slot,
-      direction * columns + column,
-      direction * pass.outputs + column,
-      pass.batch.visit(step.index, pass.batch.sequence_in(slot), pass.runs_in_reverse(direction))};
-}
+class Place {
+ public:
+  __device__ Place(const Recurrence& pass, Step step)
+      : pass_(pass), step_(step.index), exists_(slot_ < step.slots) {}
 
-Launch over(const Recurrence& pass, Step step, int64_t columns, cudaStream_t stream) {
-  return {dim3(ceil_div(step.slots * columns, kThreads), pass.directions), kThreads, 0, stream};
-}
+  __device__ bool exists() const { return exists_; }
+  __device__ bool is_below(int i, int64_t columns) const { return column_ + i * kAcross < columns; }
 
+  __device__ Visit visit(int steps_on = 0) const {
+    if (!exists_ || step_ + steps_on < 0) return {};
+    return pass_.batch.visit(step_ + steps_on, pass_.batch.sequence_in(slot_),
+                             pass_.runs_in_reverse(blockIdx.z));
+  }
+
+  // In one of the step's own matrices, whose rows are slots.
+  template <class Element>
+  __device__ Columns<Element> in_slot(const Matrix& matrix) const {
+    return at<Element>(matrix, blockIdx.z * pass_.batch.size + slot_, 0);
+  }
+
+  // In a matrix that has the directions side by side, each `width` elements wide.
+  template <class Element>
+  __device__ Columns<Element> in_row(const Matrix& matrix, int64_t row, int64_t width) const {
+    return at<Element>(matrix, row, blockIdx.z * width);
+  }
+
+ private:
+  template <class Element>
+  __device__ Columns<Element> at(const Matrix& matrix, int64_t row, int64_t first) const {
+    char* start = static_cast<char*>(matrix.data) + row * matrix.row_stride * size_of(matrix.dtype);
+    return {reinterpret_cast<Element*>(start) + first + column_};
+  }
+
+  const Recurrence& pass_;
+  int64_t slot_ = int64_t(blockIdx.x) * kDown + threadIdx.y;
+  int column_ = blockIdx.y * kAcross * kEach + threadIdx.x;
+  int64_t step_;
+  bool exists_;
+};
+
+// For the step to come, so that memory works while the next product runs.
 template <class Element>
-__device__ Element& element(const Matrix& matrix, int64_t row, int64_t column) {
-  return matrix.row<Element>(row)[column];
-}
-
-template <class Stored, class T>
-__device__ Stored& gates_at(const Matrix& matrix, int64_t row, int64_t unit) {
-  return reinterpret_cast<Stored*>(matrix.row<T>(row))[unit];
-}
-
-template <class T>
-__device__ Accumulator<T> output_gradient(const Backward& pass, const Place& at) {
-  if (pass.grad_output.data == nullptr) return 0;
-  return Accumulator<T>(element<T>(pass.grad_output, at.visit.frame, at.output_column));
+__device__ void prefetch(const Place& at, const Matrix& matrix, int64_t row, int64_t width) {
+  if (matrix.data == nullptr) return;
+  const auto columns = at.in_row<Element>(matrix, row, width);
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    if (at.is_below(i, width)) prefetch_to_l2(&columns[i]);
+  }
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     advance(const __grid_constant__ Forward pass, Step step, Matrix products, StagedState state) {
   using Real = Accumulator<T>;
-  const Place at = locate(pass, step, pass.padded_hidden);
-  if (!at.visit.active) return;
-  T& hidden = element<T>(state.hidden, at.staged_row, at.column);
-  if (at.column >= pass.hidden) {
-    hidden = T(Real(0));
-    return;
+  const Place at(pass, step);
+  const Visit visit = at.visit();
+  const int64_t width = pass.padded_hidden;
+  const auto inputs = at.in_row<StoredGates<T>>(pass.gates, visit.row, width);
+  Gates<Real> sums[kEach];
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    if (!visit.active || !at.is_below(i, pass.hidden)) continue;
+    const int64_t unit = blockIdx.z * width + (blockIdx.y * kEach + i) * kAcross + threadIdx.x;
+    sums[i] = StoredGates<T>(inputs[i]).unpack() + load_bias<Real>(pass.biases, unit);
   }
-  Real& cell = element<Real>(state.cell, at.staged_row, at.column);
-  auto sums = gates_at<StoredGates<T>, T>(pass.gates, at.visit.row, at.wide_column).unpack() +
-              load_bias<Real>(pass.biases, at.wide_column);
-  const auto product = gates_at<StoredGates<T>, T>(products, at.staged_row, at.column).unpack();
-  if (!at.visit.cut) sums = sums + product;
-  const Real cell_before = at.visit.cut ? 0 : cell;
+  join_chain();
+  if (!visit.active) return;
 
-  const auto gates = activate<MathFor<T>>(sums);
-  const Real cell_after = next_cell(gates, cell_before);
-  const T output(hidden_state(gates, MathFor<T>::tanh(cell_after)));
-  cell = cell_after;
-  hidden = output;
-  if (!pass.has_projection()) {
-    element<T>(pass.output, at.visit.frame, at.output_column) = output;
+  const auto cells = at.in_slot<Real>(state.cell);
+  Real cells_before[kEach] = {};
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    if (visit.cut || !at.is_below(i, pass.hidden)) continue;
+    sums[i] = sums[i] + StoredGates<T>(at.in_slot<StoredGates<T>>(products)[i]).unpack();
+    cells_before[i] = cells[i];
   }
-  if (pass.cells.data != nullptr) {
-    gates_at<SavedGates<T>, T>(pass.gates, at.visit.row, at.wide_column) =
-        SavedGates<T>::from(gates);
-    element<Real>(pass.cells, at.visit.row, at.wide_column) = cell_before;
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    T& hidden = at.in_slot<T>(state.hidden)[i];
+    if (!at.is_below(i, pass.hidden)) {
+      if (at.is_below(i, width)) hidden = T(Real(0));
+      continue;
+    }
+    const auto gates = activate<MathFor<T>>(sums[i]);
+    const Real cell = next_cell(gates, cells_before[i]);
+    const T output(hidden_state(gates, MathFor<T>::tanh(cell)));
+    cells[i] = cell;
+    hidden = output;
+    if (!pass.has_projection()) at.in_row<T>(pass.output, visit.frame, pass.outputs)[i] = output;
+    if (pass.cells.data == nullptr) continue;
+    at.in_row<SavedGates<T>>(pass.gates, visit.row, width)[i] = SavedGates<T>::from(gates);
+    at.in_row<Real>(pass.cells, visit.row, width)[i] = cells_before[i];
+  }
+  if (const Visit next = at.visit(1); next.active) {
+    prefetch<StoredGates<T>>(at, pass.gates, next.row, width);
   }
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     emit(const __grid_constant__ Forward pass, Step step, Matrix projected, Matrix hidden) {
-  const Place at = locate(pass, step, pass.outputs);
-  if (!at.visit.active) return;
-  const T output = element<T>(projected, at.staged_row, at.column);
-  element<T>(hidden, at.staged_row, at.column) = output;
-  element<T>(pass.output, at.visit.frame, at.output_column) = output;
+  const Place at(pass, step);
+  const Visit visit = at.visit();
+  join_chain();
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    if (!visit.active || !at.is_below(i, pass.outputs)) continue;
+    const T output = at.in_slot<T>(projected)[i];
+    at.in_slot<T>(hidden)[i] = output;
+    at.in_row<T>(pass.output, visit.frame, pass.outputs)[i] = output;
+  }
+}
+
+template <class T>
+__device__ Accumulator<T> output_gradient(const Backward& pass, const Place& at, const Visit& visit,
+                                          int i) {
+  if (pass.grad_output.data == nullptr) return 0;
+  return Accumulator<T>(at.in_row<T>(pass.grad_output, visit.frame, pass.outputs)[i]);
 }
 
 template <class T>
@@ -105,49 +161,74 @@ __global__ void __launch_bounds__(kThreads)
     collect(const __grid_constant__ Backward pass, Step step, Matrix grad_hidden,
             StepResult result) {
   using Real = Accumulator<T>;
-  const Place at = locate(pass, step, pass.padded_outputs);
-  if (!at.exists) return;
-  Real total = 0;
-  if (at.visit.active && at.column < pass.outputs) {
-    Real& carried = element<Real>(grad_hidden, at.staged_row, at.column);
-    total = carried + output_gradient<T>(pass, at);
-    carried = 0;
+  const Place at(pass, step);
+  const Visit visit = at.visit();
+  join_chain();
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    if (!at.exists() || !at.is_below(i, pass.padded_outputs)) continue;
+    Real total = 0;
+    if (visit.active && at.is_below(i, pass.outputs)) {
+      Real& carried = at.in_slot<Real>(grad_hidden)[i];
+      total = carried + output_gradient<T>(pass, at, visit, i);
+      carried = 0;
+    }
+    at.in_slot<T>(result.operand)[i] = T(total);
+    if (visit.active) at.in_row<T>(result.rows, visit.row, pass.padded_outputs)[i] = T(total);
   }
-  element<T>(result.operand, at.staged_row, at.column) = T(total);
-  if (at.visit.active) element<T>(result.rows, at.visit.row, at.wide_column) = T(total);
 }
 
+// A cell that is not active, or only pads, has zeros throughout.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     retreat(const __grid_constant__ Backward pass, Step step, StagedState grad,
             StepResult grad_gates, Matrix hidden_rows) {
   using Real = Accumulator<T>;
   using Stored = StoredGates<T>;
-  const Place at = locate(pass, step, pass.padded_hidden);
-  if (!at.exists) return;
-  Stored result{};
-  Real hidden = 0;
-  if (at.visit.active && at.column < pass.hidden) {
-    Real& carried_hidden = element<Real>(grad.hidden, at.staged_row, at.column);
-    Real& carried_cell = element<Real>(grad.cell, at.staged_row, at.column);
-    const auto gates =
-        gates_at<SavedGates<T>, T>(pass.gates, at.visit.row, at.wide_column).unpack();
-    const Real cell_before = element<Real>(pass.cells, at.visit.row, at.wide_column);
-    Real grad_hidden = carried_hidden, grad_cell = carried_cell;
-    if (!pass.has_projection()) grad_hidden += output_gradient<T>(pass, at);
-
-    const Real tanh_cell = MathFor<T>::tanh(next_cell(gates, cell_before));
-    result = Stored::from(cell_backward(gates, cell_before, tanh_cell, grad_hidden, grad_cell));
-    hidden = hidden_state(gates, tanh_cell);
-    carried_hidden = 0;
-    carried_cell = at.visit.cut ? 0 : grad_cell;
+  const Place at(pass, step);
+  const Visit visit = at.visit();
+  const int64_t width = pass.padded_hidden;
+  const auto is_live = [&](int i) { return visit.active && at.is_below(i, pass.hidden); };
+  SavedGates<T> saved[kEach] = {};
+  Real cells_before[kEach] = {}, grad_hidden[kEach] = {}, grad_cell[kEach] = {};
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    if (!is_live(i)) continue;
+    saved[i] = at.in_row<SavedGates<T>>(pass.gates, visit.row, width)[i];
+    cells_before[i] = at.in_row<Real>(pass.cells, visit.row, width)[i];
+    if (!pass.has_projection()) grad_hidden[i] = output_gradient<T>(pass, at, visit, i);
   }
-  gates_at<Stored, T>(grad_gates.operand, at.staged_row, at.column) =
-      at.visit.cut ? Stored{} : result;
-  if (!at.visit.active) return;
-  gates_at<Stored, T>(grad_gates.rows, at.visit.row, at.wide_column) = result;
-  if (hidden_rows.data != nullptr)
-    element<T>(hidden_rows, at.visit.row, at.wide_column) = T(hidden);
+  join_chain();
+  if (!at.exists()) return;
+
+  const auto carried_hidden = at.in_slot<Real>(grad.hidden),
+             carried_cell = at.in_slot<Real>(grad.cell);
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    if (!is_live(i)) continue;
+    grad_hidden[i] += carried_hidden[i];
+    grad_cell[i] = carried_cell[i];
+  }
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    if (!at.is_below(i, width)) continue;
+    const auto gates = saved[i].unpack();
+    const Real tanh_cell = MathFor<T>::tanh(next_cell(gates, cells_before[i]));
+    const auto result = Stored::from(
+        cell_backward(gates, cells_before[i], tanh_cell, grad_hidden[i], grad_cell[i]));
+    at.in_slot<Stored>(grad_gates.operand)[i] = visit.cut ? Stored{} : result;
+    if (!visit.active) continue;
+    carried_hidden[i] = 0;
+    carried_cell[i] = visit.cut ? 0 : grad_cell[i];
+    at.in_row<Stored>(grad_gates.rows, visit.row, width)[i] = result;
+    if (hidden_rows.data == nullptr) continue;
+    at.in_row<T>(hidden_rows, visit.row, width)[i] = T(hidden_state(gates, tanh_cell));
+  }
+  if (const Visit next = at.visit(-1); next.active) {
+    prefetch<SavedGates<T>>(at, pass.gates, next.row, width);
+    prefetch<Real>(at, pass.cells, next.row, width);
+    prefetch<T>(at, pass.grad_output, next.frame, pass.outputs);
+  }
 }
 
 }  // namespace
@@ -155,30 +236,32 @@ __global__ void __launch_bounds__(kThreads)
 void advance_cells(const Forward& pass, Step step, const Matrix& products, const StagedState& state,
                    cudaStream_t stream) {
   with_dtype(pass.dtype, [&]<class T>() {
-    launch(advance<T>, over(pass, step, pass.padded_hidden, stream), pass, step, products, state);
+    launch_dependent(advance<T>, over(pass, step, pass.padded_hidden, stream), pass, step, products,
+                     state);
   });
 }
 
 void emit_projected(const Forward& pass, Step step, const Matrix& projected, const Matrix& hidden,
                     cudaStream_t stream) {
   with_dtype(pass.dtype, [&]<class T>() {
-    launch(emit<T>, over(pass, step, pass.outputs, stream), pass, step, projected, hidden);
+    launch_dependent(emit<T>, over(pass, step, pass.outputs, stream), pass, step, projected,
+                     hidden);
   });
 }
 
 void collect_projected(const Backward& pass, Step step, const Matrix& grad_hidden,
                        const StepResult& result, cudaStream_t stream) {
   with_dtype(pass.dtype, [&]<class T>() {
-    launch(collect<T>, over(pass, step, pass.padded_outputs, stream), pass, step, grad_hidden,
-           result);
+    launch_dependent(collect<T>, over(pass, step, pass.padded_outputs, stream), pass, step,
+                     grad_hidden, result);
   });
 }
 
 void retreat_cells(const Backward& pass, Step step, const StagedState& grad,
                    const StepResult& grad_gates, const Matrix& hidden_rows, cudaStream_t stream) {
   with_dtype(pass.dtype, [&]<class T>() {
-    launch(retreat<T>, over(pass, step, pass.padded_hidden, stream), pass, step, grad, grad_gates,
-           hidden_rows);
+    launch_dependent(retreat<T>, over(pass, step, pass.padded_hidden, stream), pass, step, grad,
+                     grad_gates, hidden_rows);
   });
 }
 
