@@ -82,7 +82,10 @@ def time_shape(report: Report, options: Options, name: str, shape: LstmShape, dt
         lengths = shape.ragged_lengths()
         with_lengths, packed_stock = case.ragged_steps(lengths)
         stock = options.timer.wall_time(packed_stock)
-        for mode, step in ("lengths", with_lengths), ("packed", case.packed_step(case.ours, lengths)):
+        for mode, step in (
+            ("lengths", with_lengths),
+            ("packed", case.packed_step(case.ours, lengths)),
+        ):
             details = {"gpu": options.timer.graph_time(step)} if mode == "lengths" else {}
             ours = options.timer.wall_time(step)
             report.add(Row(f"{dtype} {mode}{kind}", name, ours, stock, NO_SLOWER, details))

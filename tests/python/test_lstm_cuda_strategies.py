@@ -1,33 +1,17 @@
 """Each GPU strategy of the LSTM, forced, against float64."""
 
-from contextlib import contextmanager
-
 import pytest
 import torch
 
 from lstm_reference import check_against_oracle, random_problem
-from seqfuse import _plans
+from lstm_strategies import STRATEGIES, TENSOR_CORE_DTYPES, strategy_forced
 
 pytestmark = pytest.mark.cuda
-
-TENSOR_CORE_DTYPES = [torch.float16, torch.bfloat16, torch.float32]
-STRATEGIES = ["cluster", "polled", "stepwise"]
-
-
-@contextmanager
-def strategy_forced(strategy, **values):
-    if strategy == "cluster" and torch.cuda.get_device_capability() < (9, 0):
-        pytest.skip("needs a GPU with clusters")
-    with _plans.forced("lstm", strategy, **values), _plans.recorded() as plans:
-        yield plans
-    assert plans
-    assert all(strategy in plan for plan in plans), plans
-
 
 # A hidden size for every compiled kernel of both passes, most of them with a partial last block.
 KERNELS = [
     *[("cluster", hidden) for hidden in (3, 100, 250, 330, 512)],
-    *[("polled", hidden) for hidden in (5, 257, 640, 1024, 1150)],
+    *[("polled", hidden) for hidden in (5, 257, 640, 1024, 1150, 1500, 1700, 2048)],
 ]
 
 
@@ -38,7 +22,7 @@ def test_every_kernel(strategy, hidden, dtype):
         "cuda", dtype, 7, 27, 9, hidden, state=True, ragged=True, resets=True, bidirectional=True
     )
     for tiles in 1, 3:
-        with strategy_forced(strategy,  tiles=tiles):
+        with strategy_forced(strategy, tiles=tiles):
             check_against_oracle(**problem)
 
 
@@ -71,6 +55,44 @@ def test_every_exact_kernel(strategy, hidden):
     )
     with (
         torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
-        strategy_forced(strategy,  tiles=2),
+        strategy_forced(strategy, tiles=2),
     ):
         check_against_oracle(**problem, bound=2e-6)
+
+
+@pytest.mark.parametrize("dtype", TENSOR_CORE_DTYPES)
+@pytest.mark.parametrize("layout", ["equal", "device lengths", "host lengths", "packed"])
+@pytest.mark.parametrize("strategy", ["polled", "stepwise"])
+def test_projection(strategy, layout, dtype):
+    options = {
+        "equal": {},
+        "packed": {"packed": True, "state": True},
+    }.get(layout, {"ragged": True, "resets": True, "state": True})
+    problem = random_problem(
+        "cuda", dtype, 6, 19, 9, 70, proj_size=21, bidirectional=True, **options
+    )
+    if layout == "host lengths":
+        problem["lengths"] = problem["lengths"].cpu()
+    with strategy_forced(strategy):
+        check_against_oracle(**problem)
+        check_against_oracle(**problem, losses=("h_n",))
+
+
+@pytest.mark.parametrize("hidden", [200, 900])
+def test_a_smaller_card_takes_several_launches(hidden):
+    problem = random_problem("cuda", torch.half, 5, 90, 9, hidden, ragged=True, bidirectional=True)
+    l4 = {"architecture": 80, "multiprocessors": 58, "shared_bytes": 100 * 1024}
+    with strategy_forced("polled", tiles=2, **l4) as plans:
+        check_against_oracle(**problem)
+    assert not any("launches=1" in plan.split() for plan in plans)
+
+
+@pytest.mark.parametrize("scale", [1e-20, 1e20])
+@pytest.mark.parametrize("strategy", ["cluster", "polled"])
+def test_float32_keeps_its_range_in_float16_operands(strategy, scale):
+    problem = random_problem("cuda", torch.float32, 1, 9, 5, 40, state=True)
+    with torch.no_grad():
+        problem["lstm"].weight_hh_l0 /= scale**0.5
+        problem["hx"][0].mul_(scale**0.5)
+    with strategy_forced(strategy):
+        check_against_oracle(**problem)

@@ -73,11 +73,34 @@ void Context::clear(void* data, int64_t bytes) const {
   check(cudaMemsetAsync(data, 0, bytes, stream));
 }
 
-void Context::multiply(const Matrix& result, const Matrix& left, const Matrix& right) const {
+void Context::clear(const Matrix& contiguous) const {
+  clear(contiguous.data, contiguous.rows * contiguous.columns * size_of(contiguous.dtype));
+}
+
+void Context::multiply(const Matrix& result, const Matrix& left, const Matrix& right,
+                       bool accumulates) const {
   if (result.rows == 0) return;
-  if (left.columns == 0)
-    return clear(result.data, result.rows * result.columns * size_of(result.dtype));
-  gemm(*this, {result}, {left}, {right}, 1, /*accumulates=*/false);
+  if (left.columns == 0) return clear(result);  // every sequence is empty
+  gemm(*this, {result}, {left}, {right}, 1, accumulates);
+}
+
+void Context::multiply_rows(const Recurrence& pass, const Matrix& result, const Matrix& rows,
+                            const Matrix& weight, bool transposes_weight) const {
+  for (int direction = 0; direction < pass.directions; ++direction) {
+    const Matrix own = weight.row_band(direction, pass.directions);
+    multiply(result.column_band(direction, pass.directions),
+             rows.column_band(direction, pass.directions),
+             transposes_weight ? own.transposed() : own);
+  }
+}
+
+void Context::sum_outer_products(const Recurrence& pass, const Matrix& result, const Matrix& left,
+                                 const Matrix& right, bool accumulates) const {
+  for (int direction = 0; direction < pass.directions; ++direction) {
+    multiply(result.row_band(direction, pass.directions),
+             left.column_band(direction, pass.directions).transposed(),
+             right.column_band(direction, pass.directions), accumulates);
+  }
 }
 
 void Context::multiply(const StepProduct& product, int64_t rows) const {

@@ -32,6 +32,7 @@ const int64_t* upload_with_offsets(const Context& context, std::vector<int64_t> 
   layer.recurrence.batch.lengths = copy;
   layer.recurrence.batch.offsets = copy + offsets_at;
   layer.recurrence.gates.rows = rows;
+  layer.recurrence.active_slots = layer.active_slots;
   return copy;
 }
 

@@ -39,14 +39,6 @@ class WeightCopies {
 struct StagedWeights {
   Matrix input, hidden, projection;
 
-  StagedWeights(const Context& context, const Layer& layer, Dtype dtype, bool with_input) {
-    const Recurrence& pass = layer.recurrence;
-    if (with_input) input = context.matrix(dtype, pass.gates.columns, padded_features(layer));
-    hidden = context.matrix(dtype, pass.gates.columns, pass.padded_outputs);
-    if (layer.parameters[0].projection.data == nullptr) return;
-    projection = context.matrix(dtype, pass.directions * pass.padded_outputs, pass.padded_hidden);
-  }
-
   WeightCopies paired_with(const std::array<Parameters, 2>& parameters, int directions) const {
     WeightCopies copies(parameters, directions);
     copies.add(&Parameters::input, input);
@@ -56,15 +48,25 @@ struct StagedWeights {
   }
 };
 
-// How the caller's input, and its gradient, are indexed.
-Batch frames_of(const Layer& layer) {
+Matrix allocate_projection(const Context& context, const Layer& layer, Dtype dtype) {
   const Recurrence& pass = layer.recurrence;
-  return pass.batch.packed ? Batch{pass.gates.rows, 1} : pass.batch;
+  if (layer.parameters[0].projection.data == nullptr) return {};
+  return context.matrix(dtype, pass.directions * pass.padded_outputs, pass.padded_hidden);
+}
+
+// Also gives `pass` its recurrent weights.
+StagedWeights allocate_weights(const Context& context, const Layer& layer, Recurrence& pass,
+                               bool with_input) {
+  pass.weight = context.matrix(pass.dtype, pass.gates.columns, pass.padded_outputs);
+  pass.projection = allocate_projection(context, layer, pass.dtype);
+  return {with_input ? context.matrix(pass.dtype, pass.gates.columns, padded_features(layer))
+                     : Matrix{},
+          pass.weight, pass.projection};
 }
 
 // The frames themselves if they can stand for a work matrix, and otherwise an absent one.
 Matrix as_rows(const Layer& layer, const Array3& frames) {
-  const Batch batch = frames_of(layer);
+  const Batch batch = layer.recurrence.frames();
   const bool is_dense = frames.column_stride == 1 &&
                         (batch.size == 1 || frames.sequence_stride == frames.columns) &&
                         (batch.steps == 1 || frames.outer_stride == batch.size * frames.columns);
@@ -79,9 +81,10 @@ Matrix input_rows(const Context& context, const Layer& layer) {
   const Recurrence& pass = layer.recurrence;
   Matrix rows = as_rows(layer, layer.input);
   // Padding may hold NaN, so it is always replaced.
-  if (rows.data == nullptr || rows.dtype != pass.dtype || frames_of(layer).lengths != nullptr) {
+  if (rows.data == nullptr || rows.dtype != pass.dtype ||
+      layer.recurrence.frames().lengths != nullptr) {
     rows = context.matrix(pass.dtype, pass.gates.rows, padded_features(layer));
-    gather_frames(frames_of(layer), layer.input, rows, context.stream);
+    gather_frames(layer.recurrence.frames(), layer.input, rows, context.stream);
   }
   return rows;
 }
@@ -95,36 +98,29 @@ void compute_input_gradient(const Context& context, const Layer& layer, const Ba
   }
   const Matrix rows = context.matrix(pass.dtype, pass.gates.rows, weight.columns);
   context.multiply(rows, pass.grad_gates, weight);
-  scatter_frames(frames_of(layer), rows, grad_input, context.stream);
+  scatter_frames(layer.recurrence.frames(), rows, grad_input, context.stream);
 }
 
-// As one column. A tall matrix is summed in bands first, so that the whole GPU reads it.
-Matrix sum_rows(const Context& context, Matrix matrix) {
-  constexpr int64_t kBandRows = 512, kMostBands = 256;
-  do {
-    const int64_t bands = std::clamp<int64_t>(matrix.rows / kBandRows, 1, kMostBands);
-    const Matrix sums = context.matrix(accumulator_of(matrix.dtype), bands, matrix.columns);
-    sum_bands(matrix, sums, context.stream);
-    matrix = sums;
-  } while (matrix.rows > 1);
-  return matrix.transposed();
+// A tall matrix is summed in bands first, so that the whole GPU reads it.
+void sum_rows(const Context& context, const Matrix& matrix, const Matrix& total) {
+  constexpr int64_t kBandRows = 256, kMostBands = 256;
+  const int64_t bands = std::min(matrix.rows / kBandRows, kMostBands);
+  if (bands <= 1) return sum_bands(matrix, total, context.stream);
+  const Matrix sums = context.matrix(total.dtype, bands, matrix.columns);
+  sum_bands(matrix, sums, context.stream);
+  sum_bands(sums, total, context.stream);
 }
 
 void compute_weight_gradients(const Context& context, const Layer& layer, const Backward& pass,
-                              const StagedWeights& staged, const Matrix& bias_rows,
-                              const Gradients& gradients) {
+                              Dtype dtype, const Matrix& grad_bias, const Gradients& gradients) {
+  const StagedWeights staged{context.matrix(dtype, pass.gates.columns, padded_features(layer)),
+                             context.matrix(dtype, pass.gates.columns, pass.padded_outputs),
+                             pass.grad_projection};
   context.multiply(staged.input, pass.grad_gates.transposed(), input_rows(context, layer));
-  for (int direction = 0; direction < pass.directions; ++direction) {
-    context.multiply(staged.hidden.row_band(direction, pass.directions),
-                     pass.grad_gates.column_band(direction, pass.directions).transposed(),
-                     pass.hidden_before.column_band(direction, pass.directions));
-  }
+  context.sum_outer_products(pass, staged.hidden, pass.grad_gates, pass.hidden_before);
   WeightCopies copies = staged.paired_with(gradients.parameters, pass.directions);
-  if (gradients.parameters[0].input_bias.data != nullptr) {
-    const Matrix grad_bias = sum_rows(context, bias_rows);
-    copies.add(&Parameters::input_bias, grad_bias);
-    copies.add(&Parameters::hidden_bias, grad_bias);
-  }
+  copies.add(&Parameters::input_bias, grad_bias.transposed());
+  copies.add(&Parameters::hidden_bias, grad_bias.transposed());
   unstage_weights(copies.all(), context.stream);
 }
 
@@ -145,9 +141,7 @@ Dtype staged_gradient_type(const Layer& layer) {
 void run_forward(const Context& context, const Plan& plan, const Layer& layer, const Matrix& output,
                  const State& final) {
   Forward pass{layer.recurrence, /*biases=*/{}, output, final};
-  const StagedWeights weights(context, layer, pass.dtype, /*with_input=*/true);
-  pass.weight = weights.hidden;
-  pass.projection = weights.projection;
+  const StagedWeights weights = allocate_weights(context, layer, pass, /*with_input=*/true);
   WeightCopies copies = weights.paired_with(layer.parameters, pass.directions);
   if (layer.parameters[0].input_bias.data != nullptr) {
     pass.biases = context.matrix(accumulator_of(pass.dtype), 2 * pass.gates.columns, 1);
@@ -159,44 +153,42 @@ void run_forward(const Context& context, const Plan& plan, const Layer& layer, c
   if (pass.gates.data == nullptr) {
     pass.gates = context.matrix(pass.dtype, pass.gates.rows, pass.gates.columns);
   }
-  context.multiply(pass.gates, input_rows(context, layer), weights.input.transposed());
+  context.scoped([&] {
+    context.multiply(pass.gates, input_rows(context, layer), weights.input.transposed());
+  });
   clear_padding_frames(pass.batch, output, context.stream);
-  if (plan.kernel == nullptr || !run_persistent(context, plan, pass)) {
-    run_stepwise(context, pass, layer.active_slots);
-  }
+  run_steps(context, plan, pass);
 }
 
 void run_backward(const Context& context, const Plan& plan, const Layer& layer,
                   const Matrix& grad_output, const State& grad_final, const Gradients& gradients) {
   const bool trains_input = gradients.input.data != nullptr;
   const bool trains_weights = gradients.parameters[0].hidden.data != nullptr;
-  Backward pass{layer.recurrence, grad_output, grad_final, gradients.initial, {}, {}};
-  const StagedWeights weights(context, layer, pass.dtype, trains_input);
-  pass.weight = weights.hidden;
-  pass.projection = weights.projection;
-  stage_weights(weights.paired_with(layer.parameters, pass.directions).all(), context.stream);
-
-  pass.grad_gates = context.matrix(pass.dtype, pass.gates.rows, pass.gates.columns);
-  std::optional<StagedWeights> grad_weights;
+  Backward pass{layer.recurrence, grad_output, grad_final, gradients.initial, {}, {}, {}};
+  const Dtype gradient_type = staged_gradient_type(layer);
+  Matrix grad_bias;
+  pass.grad_gates = context.rows_like(pass, 4 * pass.padded_hidden);
   if (trains_weights) {
-    grad_weights.emplace(context, layer, staged_gradient_type(layer), /*with_input=*/true);
-    pass.hidden_before =
-        context.matrix(pass.dtype, pass.gates.rows, pass.directions * pass.padded_outputs);
+    pass.hidden_before = context.rows_like(pass, pass.padded_outputs);
+    pass.grad_projection = allocate_projection(context, layer, gradient_type);
+    if (layer.parameters[0].input_bias.data != nullptr) {
+      grad_bias = context.matrix(accumulator_of(pass.dtype), 1, pass.gates.columns);
+    }
   }
   clear_padding_rows(pass.batch, pass.grad_gates, context.stream);
   clear_padding_rows(pass.batch, pass.hidden_before, context.stream);
 
-  std::optional<Matrix> bias_rows;
-  if (plan.kernel != nullptr) bias_rows = run_persistent(context, plan, pass);
-  if (!bias_rows) {
-    run_stepwise(context, pass, layer.active_slots,
-                 grad_weights ? grad_weights->projection : Matrix{});
-  }
-  if (trains_input) compute_input_gradient(context, layer, pass, weights.input, gradients.input);
-  if (grad_weights) {
-    compute_weight_gradients(context, layer, pass, *grad_weights,
-                             bias_rows.value_or(pass.grad_gates), gradients);
-  }
+  context.scoped([&] {
+    const StagedWeights weights = allocate_weights(context, layer, pass, trains_input);
+    stage_weights(weights.paired_with(layer.parameters, pass.directions).all(), context.stream);
+    context.scoped([&] {
+      const Matrix bias_rows = run_steps(context, plan, pass);
+      if (grad_bias.data != nullptr) sum_rows(context, bias_rows, grad_bias);
+    });
+    if (trains_input) compute_input_gradient(context, layer, pass, weights.input, gradients.input);
+  });
+  if (trains_weights)
+    compute_weight_gradients(context, layer, pass, gradient_type, grad_bias, gradients);
 }
 
 }  // namespace seqfuse::cuda::lstm

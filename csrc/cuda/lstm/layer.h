@@ -18,7 +18,7 @@ struct Layer {
   Recurrence recurrence;  // all but its weights, and its gates unless they are saved
   Array3 input;           // if packed: [frame][0][column]
   std::array<Parameters, 2> parameters;
-  std::vector<int64_t> active_slots;  // in each step, if the host knows the lengths
+  std::vector<int64_t> active_slots;  // what the recurrence's span points to
 };
 
 // Those that are absent are not needed.

@@ -2,7 +2,7 @@
 #include <ATen/Context.h>
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/ops/argsort.h>
-#include <ATen/ops/empty.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
 
 #include <map>
@@ -60,26 +60,55 @@ Device device_facts(at::DeviceIndex index) {
   return known[index] = device;
 }
 
-// One pass over a layer. It owns the temporaries, which the allocator frees in stream order.
+// Straight from the caching allocator, since a tensor costs the host several microseconds more.
+class CachedMemory : public Memory {
+ public:
+  void* allocate(int64_t bytes) override {
+    void* data = blocks_
+                     .emplace_back(c10::cuda::CUDACachingAllocator::get()->allocate(
+                         std::max<int64_t>(bytes, 1)))
+                     .get();
+    const at::Context& torch = at::globalContext();
+    if (torch.deterministicAlgorithms() && torch.deterministicFillUninitializedMemory()) {
+      C10_CUDA_CHECK(cudaMemsetAsync(data, 0xff, bytes, c10::cuda::getCurrentCUDAStream()));  // NaN
+    }
+    return data;
+  }
+
+  size_t allocations() const override { return blocks_.size(); }
+  void free_after(size_t allocations) override { blocks_.resize(allocations); }
+
+ private:
+  std::vector<at::DataPtr> blocks_;
+};
+
+// ATen warns if this is the first use of CUDA on autograd's thread, unless the device has been set.
+cublasHandle_t blas_handle(at::DeviceIndex index) {
+  C10_CUDA_CHECK(cudaSetDevice(index));
+  return at::cuda::getCurrentCUDABlasHandle();
+}
+
+// One pass over a layer, and the owner of its temporaries.
 class Call {
  public:
   Call(const args::LstmLayer& given, Pass pass, const at::Tensor& gates, const at::Tensor& cells)
-      : context{c10::cuda::getCurrentCUDAStream(), at::cuda::getCurrentCUDABlasHandle(),
-                at::globalContext().allowTF32CuDNN(at::Float32Op::RNN),
-                [this, options = given.input.options().dtype(at::kByte)](int64_t bytes) {
-                  return keep(at::empty({std::max<int64_t>(bytes, 1)}, options));
-                }} {
+      : context{c10::cuda::getCurrentCUDAStream(), blas_handle(given.input.device().index()),
+                at::globalContext().allowTF32CuDNN(at::Float32Op::RNN), &memory_} {
     describe_layer(given, gates, cells);
     const Dtype dtype = layer.recurrence.dtype;
-    const Problem problem{pass,        dtype,       context.allows_tf32,   given.has_projection(),
-                          given.steps, given.batch, given.padded_hidden(), int(given.directions)};
+    const Problem problem{pass,
+                          dtype,
+                          context.allows_tf32,
+                          given.steps,
+                          given.batch,
+                          given.padded_hidden(),
+                          given.has_projection() ? given.outputs : 0,
+                          int(given.directions)};
     plan = choose_plan(problem, device_facts(given.input.device().index()),
                        persistent_kernels(pass, dtype), plan_overrides("lstm"));
     report_plan("lstm", [&] { return describe(problem, plan); });
     describe_batch(given);
   }
-
-  void* keep(at::Tensor tensor) { return kept_.emplace_back(std::move(tensor)).data_ptr(); }
 
   Context context;
   Layer layer{};
@@ -110,7 +139,8 @@ class Call {
     Batch& batch = layer.recurrence.batch;
     batch = {given.steps, given.batch};
     if (given.resets.defined()) {
-      batch.resets = static_cast<const bool*>(keep(given.resets.contiguous()));
+      resets_ = given.resets.contiguous();
+      batch.resets = resets_.const_data_ptr<bool>();
     }
     if (given.is_packed()) return apply_batch_sizes(context, values_of(given.batch_sizes), layer);
     if (!given.lengths.defined()) return;
@@ -118,12 +148,13 @@ class Call {
     batch.lengths = given.lengths.const_data_ptr<int64_t>();
     // A team's short tiles end early. With one tile a team, the longest sets the time anyway.
     if (plan.tiles > 1) {
-      batch.order = static_cast<const int64_t*>(
-          keep(at::argsort(given.lengths, /*stable=*/true, 0, /*descending=*/true)));
+      order_ = at::argsort(given.lengths, /*stable=*/true, 0, /*descending=*/true);
+      batch.order = order_.const_data_ptr<int64_t>();
     }
   }
 
-  std::vector<at::Tensor> kept_;
+  CachedMemory memory_;
+  at::Tensor resets_, order_;
 };
 
 void forward(const args::LstmLayer& given, const args::LstmOutputs& outputs) {

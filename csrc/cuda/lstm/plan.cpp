@@ -20,11 +20,11 @@ const char* name_of(Exchange exchange) {
 bool can_be_persistent(const Problem& problem, const Device& device) {
   const int64_t cells =
       problem.steps * round_up(problem.batch, kTile) * problem.directions * problem.padded_hidden;
-  return problem.dtype != Dtype::kFloat64 && !problem.has_projection &&
-         device.limits.architecture >= 80 && cells <= std::numeric_limits<uint32_t>::max();
+  return problem.dtype != Dtype::kFloat64 && device.limits.architecture >= 80 &&
+         cells <= std::numeric_limits<uint32_t>::max();
 }
 
-// The kernels rely on it: all but their last chunk of the hidden state is full.
+// The kernels rely on it: see full_chunks.
 bool is_smallest_that_fits(const PersistentKernel& kernel, int64_t hidden,
                            std::span<const PersistentKernel> kernels) {
   return kernel.max_hidden >= hidden &&
@@ -58,8 +58,9 @@ Candidate lay_out(const Problem& problem, const Device& device, const Persistent
   const int teams = plan.groups * problem.directions;
   const int waves = ceil_div(teams, alone * stacked), teams_of_wave = ceil_div(teams, waves);
   plan.teams_of_launch = is_cluster ? teams : teams_of_wave;
-  return {plan, waves * persistent_microseconds(problem, plan, teams_of_wave,
-                                                ceil_div(teams_of_wave, alone))};
+  return {plan, folding_microseconds(problem) +
+                    waves * persistent_microseconds(problem, plan, teams_of_wave,
+                                                    ceil_div(teams_of_wave, alone))};
 }
 
 void shrink(Device& device, const PlanOverrides& overrides) {
@@ -105,7 +106,9 @@ std::string describe(const Problem& problem, const Plan& plan) {
   std::ostringstream text;
   text << (problem.pass == Pass::kForward ? "forward " : "backward ")
        << seqfuse::name_of(problem.dtype) << " T=" << problem.steps << " N=" << problem.batch
-       << " H=" << problem.padded_hidden << " directions=" << problem.directions << ": ";
+       << " H=" << problem.padded_hidden << " directions=" << problem.directions;
+  if (problem.projection > 0) text << " P=" << problem.projection;
+  text << ": ";
   if (plan.kernel == nullptr) return text.str() + "stepwise";
   text << name_of(plan.kernel->exchange) << " blocks=" << plan.blocks << " groups=" << plan.groups
        << " tiles=" << plan.tiles

@@ -14,8 +14,9 @@ namespace seqfuse::cuda::lstm {
 struct Problem {
   Pass pass;
   Dtype dtype;
-  bool allows_tf32, has_projection;
+  bool allows_tf32;
   int64_t steps, batch, padded_hidden;
+  int64_t projection;  // its size, or 0
   int directions;
 
   bool needs_exact_products() const { return dtype == Dtype::kFloat32 && !allows_tf32; }

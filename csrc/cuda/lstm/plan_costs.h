@@ -7,6 +7,9 @@ namespace seqfuse::cuda::lstm {
 
 double stepwise_microseconds(const Problem& problem);
 
+// What taking a projection out of the recurrence adds.
+double folding_microseconds(const Problem& problem);
+
 // One wave of `teams` teams, of which `stacked` share a multiprocessor.
 double persistent_microseconds(const Problem& problem, const Plan& plan, int teams, int stacked);
 

@@ -4,8 +4,7 @@
 #include <cstdio>
 
 #include "core/lstm_cell.h"
-#include "cuda/common/launch.cuh"
-#include "cuda/lstm/octet.cuh"
+#include "cuda/lstm/mover.cuh"
 #include "cuda/lstm/staging.h"
 
 namespace seqfuse::cuda::lstm {
@@ -13,42 +12,10 @@ namespace {
 
 using seqfuse::lstm::kGates;
 
-constexpr int kThreads = 256;
 constexpr int kMostCopies = 10;  // five parameters in two directions
-
-// A mover lays `jobs()` grids over octets, and `route` says where each comes from and goes to.
-struct Grid {
-  int64_t rows, columns;
-
-  __host__ __device__ int64_t octets_in_row() const { return ceil_div(columns, kOctet); }
-};
-
-struct Route {
-  OctetPlace from, to;
-};
 
 __device__ Route directed(bool staging, const OctetPlace& callers, const OctetPlace& staged) {
   return staging ? Route{callers, staged} : Route{staged, callers};
-}
-
-template <class Real, class Mover>
-__global__ void __launch_bounds__(kThreads) move_octets(const __grid_constant__ Mover mover) {
-  const Grid grid = mover.grid(blockIdx.y);
-  const int64_t index = int64_t(blockIdx.x) * kThreads + threadIdx.x;
-  if (index >= grid.rows * grid.octets_in_row()) return;
-  const Route route =
-      mover.route(blockIdx.y, index / grid.octets_in_row(), index % grid.octets_in_row() * kOctet);
-  if (route.to.count > 0) store_octet(route.to, load_octet<Real>(route.from));
-}
-
-template <class Mover>
-void run(const Mover& mover, size_t jobs, Dtype dtype, cudaStream_t stream) {
-  int64_t most = 0;
-  for (size_t job = 0; job < jobs; ++job) {
-    most = std::max(most, mover.grid(job).rows * mover.grid(job).octets_in_row());
-  }
-  launch(dtype == Dtype::kFloat64 ? move_octets<double, Mover> : move_octets<float, Mover>,
-         {dim3(ceil_div(most, kThreads), jobs), kThreads, 0, stream}, mover);
 }
 
 struct WeightMover {
@@ -73,7 +40,7 @@ struct WeightMover {
 void move_weights(std::span<const WeightCopy> copies, bool staging, cudaStream_t stream) {
   WeightMover mover{{}, staging};
   std::copy(copies.begin(), copies.end(), mover.copies);
-  run(mover, copies.size(), copies.front().staged.dtype, stream);
+  run_mover(mover, copies.size(), copies.front().staged.dtype, stream);
 }
 
 struct FrameMover {
@@ -125,30 +92,9 @@ struct StateMover {
 
 void move_state(const Batch& batch, const State& state, const StagedState& staged, bool staging,
                 cudaStream_t stream) {
-  run(StateMover{batch, {state.hidden, state.cell}, {staged.hidden, staged.cell}, staging}, 2,
-      staged.cell.dtype, stream);
+  run_mover(StateMover{batch, {state.hidden, state.cell}, {staged.hidden, staged.cell}, staging}, 2,
+            staged.cell.dtype, stream);
 }
-
-struct ShiftMover {
-  Backward pass;
-  Matrix hidden;
-
-  __host__ __device__ Grid grid(unsigned) const {
-    return {pass.batch.steps * pass.batch.size, pass.padded_outputs};
-  }
-
-  __device__ Route route(unsigned direction, int64_t index, int64_t column) const {
-    const int64_t step = index / pass.batch.size, sequence = index % pass.batch.size;
-    const bool reverse = pass.runs_in_reverse(direction);
-    const Visit visit = pass.batch.visit(step, sequence, reverse);
-    if (!visit.active) return {};
-    const int64_t at = direction * pass.padded_outputs + column;
-    const OctetPlace to = octet_at(pass.hidden_before, visit.row, at);
-    if (visit.cut) return {{}, to};
-    if (step == 0) return {octet_at(pass.initial.hidden, direction, sequence, column), to};
-    return {octet_at(hidden, pass.batch.visit(step - 1, sequence, reverse).row, at), to};
-  }
-};
 
 }  // namespace
 
@@ -162,19 +108,17 @@ void unstage_weights(std::span<const WeightCopy> copies, cudaStream_t stream) {
 
 void gather_frames(const Batch& batch, const Array3& frames, const Matrix& rows,
                    cudaStream_t stream) {
-  run(FrameMover{batch, frames, rows, /*staging=*/true}, 1, rows.dtype, stream);
+  run_mover(FrameMover{batch, frames, rows, /*staging=*/true}, 1, rows.dtype, stream);
 }
 
 void scatter_frames(const Batch& batch, const Matrix& rows, const Array3& frames,
                     cudaStream_t stream) {
-  run(FrameMover{batch, frames, rows, /*staging=*/false}, 1, rows.dtype, stream);
+  run_mover(FrameMover{batch, frames, rows, /*staging=*/false}, 1, rows.dtype, stream);
 }
 
 void clear_padding_frames(const Batch& batch, const Matrix& frames, cudaStream_t stream) {
   if (batch.lengths == nullptr || batch.packed || frames.data == nullptr) return;
-  const Array3 array{frames.data, frames.dtype, frames.columns, batch.size * frames.columns,
-                     frames.columns};
-  scatter_frames(batch, {}, array, stream);
+  scatter_frames(batch, {}, frames.as_frames(batch.size), stream);
 }
 
 void clear_padding_rows(const Batch& batch, const Matrix& rows, cudaStream_t stream) {
@@ -189,10 +133,6 @@ void stage_state(const Batch& batch, const State& state, const StagedState& stag
 void unstage_state(const Batch& batch, const StagedState& staged, const State& state,
                    cudaStream_t stream) {
   move_state(batch, state, staged, /*staging=*/false, stream);
-}
-
-void shift_hidden(const Backward& pass, const Matrix& hidden, cudaStream_t stream) {
-  run(ShiftMover{pass, hidden}, pass.directions, pass.dtype, stream);
 }
 
 }  // namespace seqfuse::cuda::lstm

@@ -25,7 +25,7 @@ void gather_frames(const Batch& batch, const Array3& frames, const Matrix& rows,
 void scatter_frames(const Batch& batch, const Matrix& rows, const Array3& frames,
                     cudaStream_t stream);
 
-// `frames` is contiguous. Both do nothing where there is no padding.
+// Both do nothing where there is no padding.
 void clear_padding_frames(const Batch& batch, const Matrix& frames, cudaStream_t stream);
 void clear_padding_rows(const Batch& batch, const Matrix& rows, cudaStream_t stream);
 
@@ -38,9 +38,6 @@ void stage_state(const Batch& batch, const State& state, const StagedState& stag
                  cudaStream_t stream);
 void unstage_state(const Batch& batch, const StagedState& staged, const State& state,
                    cudaStream_t stream);
-
-// Fills pass.hidden_before from each row's own hidden state, laid out alike.
-void shift_hidden(const Backward& pass, const Matrix& hidden, cudaStream_t stream);
 
 // Row i of `sums` becomes the sum of the i-th of that many bands of `matrix`.
 void sum_bands(const Matrix& matrix, const Matrix& sums, cudaStream_t stream);

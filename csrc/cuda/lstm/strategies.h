@@ -1,24 +1,42 @@
-// The two ways through the time steps.
+// The ways through the time steps. A backward pass returns a matrix whose rows add up to the bias
+// gradient.
 #pragma once
 
 #include <optional>
-#include <span>
 
 #include "cuda/lstm/context.h"
 #include "cuda/lstm/plan.h"
 
 namespace seqfuse::cuda::lstm {
 
-// These give up, having changed nothing, if the device refuses the launch. The backward pass
-// returns a matrix whose rows add up to the bias gradient.
+// These give up, having changed nothing, if the device refuses the launch.
 bool run_persistent(const Context& context, const Plan& plan, const Forward& pass);
 std::optional<Matrix> run_persistent(const Context& context, const Plan& plan,
                                      const Backward& pass);
 
-// `active_slots` has each step's count if the host knows the lengths, and is empty otherwise.
-void run_stepwise(const Context& context, const Forward& pass,
-                  std::span<const int64_t> active_slots);
-void run_stepwise(const Context& context, const Backward& pass,
-                  std::span<const int64_t> active_slots, const Matrix& grad_projection);
+void run_stepwise(const Context& context, const Forward& pass);
+void run_stepwise(const Context& context, const Backward& pass);
+
+// For a projection with a persistent plan.
+void run_folded(const Context& context, const Plan& plan, const Forward& pass);
+Matrix run_folded(const Context& context, const Plan& plan, const Backward& pass);
+
+// Fills pass.hidden_before, and gives the projection's gradient from that of its results.
+void finish_projection(const Context& context, const Backward& pass, const Matrix& grad_projected,
+                       const Matrix& unprojected_before);
+
+inline void run_steps(const Context& context, const Plan& plan, const Forward& pass) {
+  if (plan.kernel != nullptr && pass.has_projection()) return run_folded(context, plan, pass);
+  if (plan.kernel == nullptr || !run_persistent(context, plan, pass)) run_stepwise(context, pass);
+}
+
+inline Matrix run_steps(const Context& context, const Plan& plan, const Backward& pass) {
+  if (plan.kernel != nullptr) {
+    if (pass.has_projection()) return run_folded(context, plan, pass);
+    if (const auto bias_rows = run_persistent(context, plan, pass)) return *bias_rows;
+  }
+  run_stepwise(context, pass);
+  return pass.grad_gates;
+}
 
 }  // namespace seqfuse::cuda::lstm

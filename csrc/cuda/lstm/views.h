@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "core/dtype.h"
 #include "core/inline.h"
@@ -12,6 +13,19 @@ namespace seqfuse::cuda::lstm {
 constexpr Dtype accumulator_of(Dtype dtype) {
   return dtype == Dtype::kFloat64 ? dtype : Dtype::kFloat32;
 }
+
+// A caller's tensor: frames [step][sequence][column], or a state [direction][sequence][column].
+// Null data reads as zero and takes no writes.
+struct Array3 {
+  void* data = nullptr;
+  Dtype dtype = Dtype::kFloat32;
+  int64_t columns = 0;
+  int64_t outer_stride = 0, sequence_stride = 0, column_stride = 1;
+
+  SEQFUSE_INLINE int64_t offset(int64_t outer, int64_t sequence, int64_t column) const {
+    return outer * outer_stride + sequence * sequence_stride + column * column_stride;
+  }
+};
 
 // Strides count elements. Null data stands for a matrix that is absent.
 struct Matrix {
@@ -33,6 +47,10 @@ struct Matrix {
     return transposed().row_band(index, parts).transposed();
   }
 
+  Array3 as_frames(int64_t batch) const {
+    return {data, dtype, columns, batch * row_stride, row_stride, column_stride};
+  }
+
   template <class T>
   SEQFUSE_INLINE T* row(int64_t index) const {
     return static_cast<T*>(data) + index * row_stride;
@@ -41,19 +59,6 @@ struct Matrix {
  private:
   void* advanced(int64_t elements) const {
     return data == nullptr ? nullptr : static_cast<std::byte*>(data) + elements * size_of(dtype);
-  }
-};
-
-// A caller's tensor: frames [step][sequence][column], or a state [direction][sequence][column].
-// Null data reads as zero and takes no writes.
-struct Array3 {
-  void* data = nullptr;
-  Dtype dtype = Dtype::kFloat32;
-  int64_t columns = 0;
-  int64_t outer_stride = 0, sequence_stride = 0, column_stride = 1;
-
-  SEQFUSE_INLINE int64_t offset(int64_t outer, int64_t sequence, int64_t column) const {
-    return outer * outer_stride + sequence * sequence_stride + column * column_stride;
   }
 };
 
@@ -125,6 +130,12 @@ struct Recurrence {
   Matrix gates;
   Matrix cells;  // [rows][directions * H] each step's cell before its update; absent unless saving
 
+  // On the host: how many slots each step has. Empty unless the host knows the lengths.
+  std::span<const int64_t> active_slots;
+
+  // How the caller's frames are indexed: packed ones as one long sequence.
+  Batch frames() const { return batch.packed ? Batch{gates.rows, 1} : batch; }
+
   SEQFUSE_INLINE bool has_projection() const { return projection.data != nullptr; }
   SEQFUSE_INLINE bool runs_in_reverse(int direction) const { return reverse || direction == 1; }
 };
@@ -138,8 +149,9 @@ struct Forward : Recurrence {
 struct Backward : Recurrence {
   Matrix grad_output;  // like the output, or absent
   State grad_final, grad_initial;
-  Matrix grad_gates;     // like the gates
-  Matrix hidden_before;  // [rows][directions * P] what each step multiplied; absent if not needed
+  Matrix grad_gates;       // like the gates
+  Matrix hidden_before;    // [rows][directions * P] what each step multiplied; absent if not needed
+  Matrix grad_projection;  // like the projection; needed together with hidden_before
 };
 
 }  // namespace seqfuse::cuda::lstm

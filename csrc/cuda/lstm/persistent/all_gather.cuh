@@ -60,7 +60,7 @@ class AllGather<Exchange::kCluster, kPlanes, kUnits, kChunks>
 
 template <int kPlanes, int kUnits, int kChunks>
 class AllGather<Exchange::kPolled, kPlanes, kUnits, kChunks>
-    : public PolledChannel<kChunks * kPlanes * kPollingThreads, (kChunks - 1) * kPlanes,
+    : public PolledChannel<kChunks * kPlanes * kPollingThreads, full_chunks(kChunks) * kPlanes,
                            kChunks * kPlanes> {
  public:
   static constexpr int kThreads = kPollingThreads, kSplits = kThreads / kWarpSize;

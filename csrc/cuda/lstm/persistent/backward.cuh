@@ -15,7 +15,9 @@ class BackwardBlock {
   using Channel = ReduceScatter<T, kExchange_, kUnits_, kChunks>;
   static constexpr Exchange kExchange = kExchange_;
   static constexpr int kPlanes = kPlanes_, kUnits = kUnits_, kThreads = Channel::kThreads;
-  static constexpr int kMaxHidden = kChunks * kThreads;
+  static constexpr int kMaxHidden = kChunks * kThreads, kOctets = kUnits / 8;
+
+  using WarpWeights = Weights<T, kPlanes, kOctets, kChunks, kThreads, /*kTransposed=*/true>;
 
   struct alignas(16) Operands {
     uint2 planes[kPlanes][kTile][kUnits + 8];  // the spare columns spread loads over the banks
@@ -31,6 +33,7 @@ class BackwardBlock {
     GateInputs gates[kInputRing];
     OtherInputs others[kInputRing];
     typename Channel::Scratch exchange;
+    typename WarpWeights::Overflow weights;
   };
 
   struct Tile {
@@ -42,7 +45,8 @@ class BackwardBlock {
       : pass_(arguments.pass),
         bias_sums_(arguments.bias_sums),
         seat_{arguments.pass, arguments.teams},
-        weights_(pass_, seat_.direction, seat_.block * kUnits, seat_.warp, kThreads / kWarpSize),
+        weights_(pass_, seat_.direction, seat_.block * kUnits, seat_.warp, kThreads / kWarpSize,
+                 shared.weights),
         channel_(seat_, boxes, shared.exchange),
         turns_(seat_, shared.turns),
         gates_(shared.gates[0][seat_.cell]),
@@ -63,7 +67,7 @@ class BackwardBlock {
 
  private:
   using Math = MathOf<kPlanes>;
-  static constexpr int kOctets = kUnits / 8, kChains = kChunks == 1 ? 2 : 1;
+  static constexpr int kChains = kChunks == 1 ? 2 : 1;
   static constexpr int kPlaneSize = kTile * (kUnits + 8);
 
   // What the forward pass left of a cell. All zeros if the cell is not active.
@@ -187,7 +191,7 @@ class BackwardBlock {
     float2 factors{1, 1};
     if constexpr (kScaled<T>) {
       factors = *scales_in_[parity];
-      factors = {factors.x * weights_.inverse_scale, factors.y * weights_.inverse_scale};
+      factors = {factors.x * weights_.inverse_scale(), factors.y * weights_.inverse_scale()};
     }
     uint4 operands[kOctets][kPlanes];
 #pragma unroll
@@ -199,17 +203,17 @@ class BackwardBlock {
     for (int chunk = 0; chunk < kChunks; ++chunk) {
 #pragma unroll
       for (int octet = 0; octet < kOctets; ++octet) {
-        weights_.blocks[octet][chunk].multiply([&](int plane) { return operands[octet][plane]; },
-                                               sums[chunk]);
+        weights_.block(octet, chunk)
+            .multiply([&](int plane) { return operands[octet][plane]; }, sums[chunk]);
       }
       send(round, chunk, sums[chunk].of_sequence(0, factors.x),
            sums[chunk].of_sequence(1, factors.y));
     }
   }
 
-  // The plan takes the smallest kernel that fits, so only the last chunk can lack an owner.
   __device__ void send(Round round, int chunk, float4 even, float4 odd) const {
-    if (chunk < kChunks - 1 || first_owner_ + chunk * kThreads / kUnits < seat_.teams.blocks) {
+    if (chunk < full_chunks(kChunks) ||
+        first_owner_ + chunk * kThreads / kUnits < seat_.teams.blocks) {
       channel_.send(round, first_owner_, chunk, even, odd);
     }
   }
@@ -238,7 +242,7 @@ class BackwardBlock {
   const Backward& pass_;
   const Matrix& bias_sums_;
   const Seat<kUnits, kThreads> seat_;
-  const Weights<T, kPlanes, kOctets, kChunks, /*kTransposed=*/true> weights_;
+  const WarpWeights weights_;
   Channel channel_;
   Itinerary turns_;
   const SharedMember<SavedGates<T>, GateInputs> gates_;

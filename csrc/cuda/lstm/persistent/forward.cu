@@ -21,7 +21,9 @@ std::vector<PersistentKernel> list_kernels() {
                       describe<ForwardBlock<T, 1, kPolled, 16, 2>, 1>(),
                       describe<ForwardBlock<T, 1, kPolled, 16, 3>, 1>(),
                       describe<ForwardBlock<T, 1, kPolled, 16, 4>, 1>(),
-                      describe<ForwardBlock<T, 1, kPolled, 16, 5>, 1>()};
+                      describe<ForwardBlock<T, 1, kPolled, 16, 5>, 1>(),
+                      describe<ForwardBlock<T, 1, kPolled, 16, 6>, 1>(),
+                      describe<ForwardBlock<T, 1, kPolled, 16, 8>, 1>()};
   if constexpr (kScaled<T>) {
     kernels.insert(kernels.end(), {describe<ForwardBlock<T, 2, kCluster, 16, 2>, 3>(),
                                    describe<ForwardBlock<T, 2, kCluster, 16, 4>, 2>(),

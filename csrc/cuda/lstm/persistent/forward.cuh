@@ -16,6 +16,9 @@ class ForwardBlock {
   static constexpr int kPlanes = kPlanes_, kUnits = kUnits_, kThreads = Channel::kThreads;
   static constexpr int kSplits = Channel::kSplits, kMaxHidden = kChunks * kSplits * kChunk;
 
+  static constexpr int kWarps = kThreads / kWarpSize, kOctets = kUnits / 8 / (kWarps / kSplits);
+
+  using WarpWeights = Weights<T, kPlanes, kOctets, kChunks, kThreads, /*kTransposed=*/false>;
   using Shares = float4[kSplits][kTile][kUnits + 1];  // the spare column spreads stores over banks
   using Inputs = StoredGates<T>[kUnits * kTile];
 
@@ -23,6 +26,7 @@ class ForwardBlock {
     TurnRing turns;
     Shares shares[2];  // of even and odd turns
     Inputs inputs[kInputRing];
+    typename WarpWeights::Overflow weights;
   };
 
   struct Tile {
@@ -35,7 +39,7 @@ class ForwardBlock {
       : pass_(arguments.pass),
         seat_{arguments.pass, arguments.teams},
         weights_(pass_, seat_.direction, seat_.block * kUnits + first_unit(), seat_.warp % kSplits,
-                 kSplits),
+                 kSplits, shared.weights),
         channel_(seat_, boxes),
         turns_(seat_, shared.turns),
         tiles_(tiles),
@@ -53,8 +57,7 @@ class ForwardBlock {
 
  private:
   using Math = MathOf<kPlanes>;
-  static constexpr int kWarps = kThreads / kWarpSize;
-  static constexpr int kOctets = kUnits / 8 / (kWarps / kSplits);
+
   static constexpr int kChains = kOctets == 1 && kChunks * kPlanes > 1 ? 2 : 1;
 
   // For a hidden state in [-1, 1]: any but the initial one.
@@ -131,13 +134,13 @@ class ForwardBlock {
 #pragma unroll
     for (int i = 0; i < kChunks * kOctets; ++i) {
       const int chunk = i / kOctets, octet = i % kOctets;
-      weights_.blocks[octet][chunk].multiply(
-          [&](int plane) { return channel_.operand(round, chunk, plane); }, sums[octet]);
+      weights_.block(octet, chunk)
+          .multiply([&](int plane) { return channel_.operand(round, chunk, plane); }, sums[octet]);
     }
 #pragma unroll
     for (int i = 0; i < 2 * kOctets; ++i) {
       shares[i % 2 * (kUnits + 1) + i / 2 * 8] =
-          sums[i / 2].of_sequence(i % 2, weights_.inverse_scale);
+          sums[i / 2].of_sequence(i % 2, weights_.inverse_scale());
     }
   }
 
@@ -179,7 +182,7 @@ class ForwardBlock {
 
   const Forward& pass_;
   const Seat<kUnits, kThreads> seat_;
-  const Weights<T, kPlanes, kOctets, kChunks, /*kTransposed=*/false> weights_;
+  const WarpWeights weights_;
   Channel channel_;
   Itinerary turns_;
   Tile* tiles_;

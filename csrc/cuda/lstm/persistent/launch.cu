@@ -1,6 +1,8 @@
 // Launches teams as clusters or as a cooperative grid: either way, blocks that wait for each other
 // are on the device together.
-#include "core/integer.h"
+#include <set>
+#include <utility>
+
 #include "cuda/common/launch.cuh"
 #include "cuda/lstm/persistent/entry.cuh"
 #include "cuda/lstm/persistent/kernels.h"
@@ -8,14 +10,17 @@
 namespace seqfuse::cuda::lstm {
 namespace {
 
-constexpr int kLargestPortableCluster = 8;
-
 __global__ void occupancy_probe() {}
 
-cudaLaunchAttribute cluster_of(int blocks, const void* kernel) {
-  if (blocks > kLargestPortableCluster) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
-  }
+void prepare(const void* kernel) {
+  thread_local std::set<std::pair<const void*, int>> prepared;
+  if (!prepared.emplace(kernel, current_device()).second) return;
+  allow_all_shared_memory(kernel);
+  if (device_limits().architecture < 90) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+}
+
+cudaLaunchAttribute cluster_of(int blocks) {
   cudaLaunchAttribute attribute{};
   attribute.id = cudaLaunchAttributeClusterDimension;
   attribute.val.clusterDim = {unsigned(blocks), 1, 1};
@@ -48,8 +53,8 @@ std::span<const PersistentKernel> persistent_kernels(Pass pass, Dtype dtype) {
 
 int resident_clusters(int blocks) {
   const auto* probe = reinterpret_cast<const void*>(occupancy_probe);
-  allow_all_shared_memory(probe);
-  cudaLaunchAttribute attribute = cluster_of(blocks, probe);
+  prepare(probe);
+  cudaLaunchAttribute attribute = cluster_of(blocks);
   const size_t whole_multiprocessor = device_limits().shared_bytes_per_block;
   const cudaLaunchConfig_t config{dim3(blocks), kWarpSize,  whole_multiprocessor,
                                   nullptr,      &attribute, 1};
@@ -59,9 +64,9 @@ int resident_clusters(int blocks) {
 
 bool launch_teams(const PersistentKernel& kernel, void* arguments, int teams, int blocks,
                   int shared_bytes, cudaStream_t stream) {
-  allow_all_shared_memory(kernel.entry);
+  prepare(kernel.entry);
   cudaLaunchAttribute attribute =
-      kernel.exchange == Exchange::kCluster ? cluster_of(blocks, kernel.entry) : cooperative();
+      kernel.exchange == Exchange::kCluster ? cluster_of(blocks) : cooperative();
   const cudaLaunchConfig_t config{
       dim3(teams * blocks), dim3(kernel.threads), size_t(shared_bytes), stream, &attribute, 1};
   return fits(cudaLaunchKernelExC(&config, kernel.entry, &arguments));

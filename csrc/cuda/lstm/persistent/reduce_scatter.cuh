@@ -91,7 +91,7 @@ class ReduceScatter<T, Exchange::kCluster, kUnits, kChunks>
 template <int kUnits, int kChunks, int kLoadsOfChunk>
 using PolledShares = PolledChannel<(kChunks * kPollingThreads / kUnits) *
                                        (kChunks * kLoadsOfChunk * kPollingThreads),
-                                   (kChunks - 1) * kLoadsOfChunk, kChunks * kLoadsOfChunk>;
+                                   full_chunks(kChunks) * kLoadsOfChunk, kChunks * kLoadsOfChunk>;
 
 // A mailbox is [owner][sender][packets]. A thread adds the packets that it loads, and the warps'
 // sums meet in shared memory.

@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kThreads)
                          visit.cut * Turn::kCut | after.cut * Turn::kCutAfter |
                          (step == 0) * Turn::kFirstStep | !after.active * Turn::kLastStep;
   table[int64_t(forward ? earlier : all - 1 - earlier) * kTile] = {
-      start(visit.row, recurrence.padded_hidden), start(visit.frame, recurrence.hidden),
+      start(visit.row, recurrence.padded_hidden), start(visit.frame, recurrence.outputs),
       start(after.row, recurrence.padded_hidden), round.box << Turn::kFlagBits | flags};
 }
 

@@ -22,7 +22,7 @@ bool run_teams(const Context& context, const Plan& plan, Pass pass, Arguments& a
            table_length,
            context.array<Turn>(count * table_length * kTile),
            context.array<int>(int64_t(count) * plan.tiles),
-           mail_bytes > 0 ? context.allocate(mail_bytes) : nullptr};
+           mail_bytes > 0 ? context.memory->allocate(mail_bytes) : nullptr};
   schedule_turns(arguments.pass, pass, teams, context.stream);
   for (; teams.first < count; teams.first += plan.teams_of_launch) {
     if (mail_bytes > 0) context.clear(teams.mail, mail_bytes);

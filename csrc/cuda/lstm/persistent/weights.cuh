@@ -4,10 +4,14 @@
 #include "cuda/common/launch.cuh"
 #include "cuda/common/ptx_mma.cuh"
 #include "cuda/lstm/cell.cuh"
+#include "cuda/lstm/persistent/pinned.cuh"
 
 namespace seqfuse::cuda::lstm {
 
 constexpr int kChunk = 32;
+
+// How many of a warp's chunks are surely full: the plan takes the smallest kernel that fits.
+constexpr int full_chunks(int chunks) { return chunks == 8 ? 6 : chunks - 1; }
 
 // float16 has TF32's mantissa, so float32 multiplies float16 operands, scaled into their range.
 template <class T>
@@ -115,7 +119,7 @@ struct Patch {
 // A 32 x 32 block. A thread holds rows 4r to 4r + 3 of columns 8q to 8q + 7, which permutes the
 // MMA's rows and columns so that the other operand is 16 contiguous bytes of sequence r.
 template <class T, int kPlanes>
-class WeightBlock {
+class alignas(16) WeightBlock {
  public:
   template <bool kTransposed>
   __device__ void set(const Patch<T, kTransposed>& patch, float factor) {
@@ -153,15 +157,23 @@ class WeightBlock {
 };
 
 // A warp's weights: `kOctets` runs of 8 units, each against `kChunks` chunks of the hidden state.
-// A block's rows are gates, or with kTransposed, elements of the hidden state. Make this first:
-// ptxas spills for good whatever is live while it loads.
-template <class T, int kPlanes, int kOctets, int kChunks, bool kTransposed>
-struct Weights {
-  WeightBlock<T, kPlanes> blocks[kOctets][kChunks];
-  float inverse_scale = 1;
+// A block's rows are gates, or with kTransposed, elements of the hidden state.
+template <class T, int kPlanes, int kOctets, int kChunks, int kThreads, bool kTransposed>
+class Weights {
+  using Block = WeightBlock<T, kPlanes>;
+  static constexpr int kBlocks = kOctets * kChunks, kVectors = sizeof(Block) / sizeof(uint4);
+  // Past 8 blocks the packets need more registers too, and all but 6 go to shared memory.
+  static constexpr int kHeld = kBlocks <= 8 ? kBlocks : 6;
 
+ public:
+  struct Overflow {
+    uint4 vectors[kBlocks == kHeld ? 1 : (kBlocks - kHeld) * kVectors * kThreads];
+  };
+
+  // Make this first: ptxas spills for good whatever is live while it loads.
   __device__ Weights(const Recurrence& pass, int direction, int first_unit, int first_chunk,
-                     int chunk_stride) {
+                     int chunk_stride, Overflow& overflow)
+      : overflow_(overflow.vectors[kBlocks == kHeld ? 0 : threadIdx.x]) {
     const int size = pass.padded_hidden;
     const T* matrix = pass.weight.row<T>(int64_t(direction) * size * 4);
     const auto read = [&](int block) {
@@ -172,17 +184,43 @@ struct Weights {
     if constexpr (kScaled<T>) {
       uint32_t largest = 0;
 #pragma unroll 2
-      for (int block = 0; block < kOctets * kChunks; ++block) {
+      for (int block = 0; block < kBlocks; ++block) {
         largest = max(largest, read(block).largest_magnitude());
       }
       scale = Scale::for_bits(__reduce_max_sync(kAllLanes, largest));
     }
-    inverse_scale = scale.inverse;
+    inverse_scale_ = scale.inverse;
+#pragma unroll 2
+    for (int block = kHeld; block < kBlocks; ++block) {
+      Block weights;
+      weights.set(read(block), scale.factor);
 #pragma unroll
-    for (int block = 0; block < kOctets * kChunks; ++block) {
-      blocks[block % kOctets][block / kOctets].set(read(block), scale.factor);
+      for (int i = 0; i < kVectors; ++i)
+        *vector_of(block, i) = reinterpret_cast<const uint4*>(&weights)[i];
     }
+#pragma unroll
+    for (int block = 0; block < kHeld; ++block) held_[block].set(read(block), scale.factor);
   }
+
+  __device__ float inverse_scale() const { return inverse_scale_; }
+
+  __device__ Block block(int octet, int chunk) const {
+    const int index = chunk * kOctets + octet;
+    if (index < kHeld) return held_[index];
+    Block weights;
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) reinterpret_cast<uint4*>(&weights)[i] = *vector_of(index, i);
+    return weights;
+  }
+
+ private:
+  __device__ uint4* vector_of(int block, int i) const {
+    return overflow_[0] + ((block - kHeld) * kVectors + i) * kThreads;
+  }
+
+  SharedMember<uint4, Overflow> overflow_;
+  Block held_[kHeld];
+  float inverse_scale_;
 };
 
 }  // namespace seqfuse::cuda::lstm

@@ -182,11 +182,11 @@ __global__ void __launch_bounds__(kThreads)
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     retreat(const __grid_constant__ Backward pass, Step step, StagedState grad,
-            StepResult grad_gates, Matrix hidden_rows) {
+            StepResult grad_gates, Matrix hidden_before) {
   using Real = Accumulator<T>;
   using Stored = StoredGates<T>;
   const Place at(pass, step);
-  const Visit visit = at.visit();
+  const Visit visit = at.visit(), after = at.visit(1);
   const int64_t width = pass.padded_hidden;
   const auto is_live = [&](int i) { return visit.active && at.is_below(i, pass.hidden); };
   SavedGates<T> saved[kEach] = {};
@@ -221,8 +221,11 @@ __global__ void __launch_bounds__(kThreads)
     carried_hidden[i] = 0;
     carried_cell[i] = visit.cut ? 0 : grad_cell[i];
     at.in_row<Stored>(grad_gates.rows, visit.row, width)[i] = result;
-    if (hidden_rows.data == nullptr) continue;
-    at.in_row<T>(hidden_rows, visit.row, width)[i] = T(hidden_state(gates, tanh_cell));
+    if (hidden_before.data == nullptr) continue;
+    if (step.index == 0) at.in_row<T>(hidden_before, visit.row, width)[i] = T(Real(0));
+    if (!after.active) continue;
+    at.in_row<T>(hidden_before, after.row, width)[i] =
+        T(after.cut ? 0 : hidden_state(gates, tanh_cell));
   }
   if (const Visit next = at.visit(-1); next.active) {
     prefetch<SavedGates<T>>(at, pass.gates, next.row, width);
@@ -258,10 +261,10 @@ void collect_projected(const Backward& pass, Step step, const Matrix& grad_hidde
 }
 
 void retreat_cells(const Backward& pass, Step step, const StagedState& grad,
-                   const StepResult& grad_gates, const Matrix& hidden_rows, cudaStream_t stream) {
+                   const StepResult& grad_gates, const Matrix& hidden_before, cudaStream_t stream) {
   with_dtype(pass.dtype, [&]<class T>() {
     launch_dependent(retreat<T>, over(pass, step, pass.padded_hidden, stream), pass, step, grad,
-                     grad_gates, hidden_rows);
+                     grad_gates, hidden_before);
   });
 }
 

@@ -28,8 +28,8 @@ void collect_projected(const Backward& pass, Step step, const Matrix& grad_hidde
                        const StepResult& result, cudaStream_t stream);
 
 // Takes the active slots' `grad.hidden`, leaving zeros, and updates `grad.cell`. Writes the gates'
-// gradients, and each row's unprojected hidden state unless `hidden_rows` is absent.
+// gradients, and unless it is absent, `hidden_before`: unprojected, and zero for the first step.
 void retreat_cells(const Backward& pass, Step step, const StagedState& grad,
-                   const StepResult& grad_gates, const Matrix& hidden_rows, cudaStream_t stream);
+                   const StepResult& grad_gates, const Matrix& hidden_before, cudaStream_t stream);
 
 }  // namespace seqfuse::cuda::lstm

@@ -1,5 +1,6 @@
 // The general path: for each step, cuBLAS multiplies both directions' states and one kernel
 // updates their cells. A projection adds a product and a kernel.
+#include "cuda/lstm/ends.h"
 #include "cuda/lstm/staging.h"
 #include "cuda/lstm/stepwise/kernels.h"
 #include "cuda/lstm/strategies.h"
@@ -7,8 +8,8 @@
 namespace seqfuse::cuda::lstm {
 namespace {
 
-Step step_at(const Recurrence& pass, std::span<const int64_t> active_slots, int64_t index) {
-  return {index, active_slots.empty() ? pass.batch.size : active_slots[index]};
+Step step_at(const Recurrence& pass, int64_t index) {
+  return {index, pass.active_slots.empty() ? pass.batch.size : pass.active_slots[index]};
 }
 
 Matrix of_slots(const Context& context, const Recurrence& pass, Dtype dtype, int64_t columns) {
@@ -17,15 +18,14 @@ Matrix of_slots(const Context& context, const Recurrence& pass, Dtype dtype, int
 
 // Padding that has rows of its own must not reach the weights' gradients.
 Matrix of_rows(const Context& context, const Recurrence& pass, int64_t columns) {
-  const Matrix rows = context.matrix(pass.dtype, pass.gates.rows, pass.directions * columns);
+  const Matrix rows = context.rows_like(pass, columns);
   clear_padding_rows(pass.batch, rows, context.stream);
   return rows;
 }
 
 }  // namespace
 
-void run_stepwise(const Context& context, const Forward& pass,
-                  std::span<const int64_t> active_slots) {
+void run_stepwise(const Context& context, const Forward& pass) {
   const StagedState state{of_slots(context, pass, pass.dtype, pass.padded_outputs),
                           of_slots(context, pass, accumulator_of(pass.dtype), pass.padded_hidden)};
   const Matrix products = of_slots(context, pass, pass.dtype, 4 * pass.padded_hidden);
@@ -44,7 +44,7 @@ void run_stepwise(const Context& context, const Forward& pass,
 
   stage_state(pass.batch, pass.initial, state, context.stream);
   for (int64_t index = 0; index < pass.batch.steps; ++index) {
-    const Step step = step_at(pass, active_slots, index);
+    const Step step = step_at(pass, index);
     if (step.slots == 0) break;
     context.multiply(recurrent, step.slots);
     advance_cells(pass, step, products, {projecting.left, state.cell}, context.stream);
@@ -55,15 +55,14 @@ void run_stepwise(const Context& context, const Forward& pass,
   unstage_state(pass.batch, state, pass.final, context.stream);
 }
 
-void run_stepwise(const Context& context, const Backward& pass,
-                  std::span<const int64_t> active_slots, const Matrix& grad_projection) {
+void run_stepwise(const Context& context, const Backward& pass) {
   const Dtype wide = accumulator_of(pass.dtype);
   const bool trains_weights = pass.hidden_before.data != nullptr;
   const StagedState grad{of_slots(context, pass, wide, pass.padded_outputs),
                          of_slots(context, pass, wide, pass.padded_hidden)};
   const StepResult grad_gates{of_slots(context, pass, pass.dtype, 4 * pass.padded_hidden),
                               pass.grad_gates};
-  const Matrix hidden = trains_weights ? of_rows(context, pass, pass.padded_hidden) : Matrix{};
+  Matrix unprojected_before = pass.hidden_before;
   // It accumulates, so that a sequence's final gradient waits there until its last step comes.
   const Context::StepProduct recurrent{grad.hidden,
                                        grad_gates.operand,
@@ -74,6 +73,7 @@ void run_stepwise(const Context& context, const Backward& pass,
   Context::StepProduct projecting = recurrent;
   StepResult grad_projected;
   if (pass.has_projection()) {
+    if (trains_weights) unprojected_before = of_rows(context, pass, pass.padded_hidden);
     grad_projected = {of_slots(context, pass, pass.dtype, pass.padded_outputs),
                       of_rows(context, pass, pass.padded_outputs)};
     projecting = {of_slots(context, pass, wide, pass.padded_hidden),
@@ -86,29 +86,21 @@ void run_stepwise(const Context& context, const Backward& pass,
 
   stage_state(pass.batch, pass.grad_final, grad, context.stream);
   for (int64_t index = pass.batch.steps - 1; index >= 0; --index) {
-    const Step step = step_at(pass, active_slots, index);
+    const Step step = step_at(pass, index);
     if (step.slots == 0) continue;
     if (pass.has_projection()) {
       collect_projected(pass, step, grad.hidden, grad_projected, context.stream);
       context.multiply(projecting, step.slots);
     }
-    retreat_cells(pass, step, {projecting.result, grad.cell}, grad_gates, hidden, context.stream);
+    retreat_cells(pass, step, {projecting.result, grad.cell}, grad_gates, unprojected_before,
+                  context.stream);
     context.multiply(recurrent, step.slots);
   }
   unstage_state(pass.batch, grad, pass.grad_initial, context.stream);
   if (!trains_weights) return;
-  if (!pass.has_projection()) return shift_hidden(pass, hidden, context.stream);
-
-  const Matrix& projected = grad_projected.rows;  // takes its place, direction by direction
-  for (int direction = 0; direction < pass.directions; ++direction) {
-    const Matrix own_hidden = hidden.column_band(direction, pass.directions);
-    const Matrix own_projected = projected.column_band(direction, pass.directions);
-    context.multiply(grad_projection.row_band(direction, pass.directions),
-                     own_projected.transposed(), own_hidden);
-    context.multiply(own_projected, own_hidden,
-                     pass.projection.row_band(direction, pass.directions).transposed());
-  }
-  shift_hidden(pass, projected, context.stream);
+  if (pass.has_projection())
+    return finish_projection(context, pass, grad_projected.rows, unprojected_before);
+  add_to_ends(pass, End::kFirst, pass.initial.hidden, pass.hidden_before, context.stream);
 }
 
 }  // namespace seqfuse::cuda::lstm

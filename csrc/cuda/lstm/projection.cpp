@@ -1,0 +1,109 @@
+// Takes a projection out of the recurrence, so that the persistent kernels can run it.
+//
+// With m the unprojected state and h = m W_hr', a step's product h W_hh' is m (W_hh W_hr)'. So an
+// LSTM without projection runs on m, and the projection is one large product. Only h_0 has no m:
+// its product joins the first step's input.
+#include "cuda/lstm/ends.h"
+#include "cuda/lstm/staging.h"
+#include "cuda/lstm/strategies.h"
+
+namespace seqfuse::cuda::lstm {
+namespace {
+
+template <class Pass>
+Pass without_projection(const Context& context, const Pass& pass) {
+  Pass inner = pass;
+  inner.weight = context.matrix(pass.dtype, pass.weight.rows, pass.padded_hidden);
+  context.multiply({inner.weight, pass.weight, pass.projection, pass.directions,
+                    /*transposes_weight=*/false, /*accumulates=*/false},
+                   pass.weight.rows / pass.directions);
+  inner.projection = {};
+  inner.outputs = inner.padded_outputs = pass.padded_hidden;
+  inner.initial.hidden = {};
+  inner.batch.packed = true;  // its output is a work matrix
+  return inner;
+}
+
+Matrix zero_rows(const Context& context, const Recurrence& pass, int64_t columns) {
+  const Matrix rows = context.rows_like(pass, columns);
+  context.clear(rows);
+  return rows;
+}
+
+void add_initial_product(const Context& context, const Forward& pass) {
+  const int64_t batch = pass.batch.size, width = 4 * pass.padded_hidden;
+  const Matrix hidden = context.matrix(pass.dtype, pass.directions * batch, pass.padded_outputs);
+  const Matrix product = context.matrix(accumulator_of(pass.dtype), pass.directions * batch, width);
+  stage_state({pass.batch.steps, batch}, pass.initial, {hidden, {}}, context.stream);
+  context.multiply({product, hidden, pass.weight, pass.directions, /*transposes_weight=*/true,
+                    /*accumulates=*/false},
+                   batch);
+  add_to_ends(pass, End::kFirst, {product.data, product.dtype, width, batch * width, width},
+              pass.gates, context.stream);
+}
+
+// One direction's columns of the caller's output, or of its gradient.
+Array3 frames_of(const Recurrence& pass, const Matrix& output, int direction) {
+  return output.column_band(direction, pass.directions).as_frames(pass.frames().size);
+}
+
+}  // namespace
+
+void run_folded(const Context& context, const Plan& plan, const Forward& pass) {
+  if (pass.initial.hidden.data != nullptr) add_initial_product(context, pass);
+  Forward inner = without_projection(context, pass);
+  inner.output = zero_rows(context, pass, pass.padded_hidden);
+  inner.final.hidden = {};
+  run_steps(context, plan, inner);
+
+  const Matrix projected = context.rows_like(pass, pass.padded_outputs);
+  context.multiply_rows(pass, projected, inner.output, pass.projection, /*transposes_weight=*/true);
+  for (int direction = 0; direction < pass.directions; ++direction) {
+    scatter_frames(pass.frames(), projected.column_band(direction, pass.directions),
+                   frames_of(pass, pass.output, direction), context.stream);
+  }
+  read_ends(pass, End::kLast, projected, pass.initial.hidden, pass.final.hidden, context.stream);
+}
+
+Matrix run_folded(const Context& context, const Plan& plan, const Backward& pass) {
+  const Matrix grad_projected = context.rows_like(pass, pass.padded_outputs);
+  for (int direction = 0; direction < pass.directions; ++direction) {
+    gather_frames(pass.frames(), frames_of(pass, pass.grad_output, direction),
+                  grad_projected.column_band(direction, pass.directions), context.stream);
+  }
+  add_to_ends(pass, End::kLast, pass.grad_final.hidden, grad_projected, context.stream);
+
+  const bool trains_weights = pass.hidden_before.data != nullptr;
+  Backward inner = without_projection(context, pass);
+  inner.grad_final.hidden = inner.grad_initial.hidden = {};
+  inner.grad_output = context.rows_like(pass, pass.padded_hidden);
+  if (trains_weights) inner.hidden_before = zero_rows(context, pass, pass.padded_hidden);
+  context.multiply_rows(pass, inner.grad_output, grad_projected, pass.projection,
+                        /*transposes_weight=*/false);
+  const Matrix bias_rows = run_steps(context, plan, inner);
+
+  // The gradient of the h that each step multiplied.
+  const Matrix grad_before = context.rows_like(pass, pass.padded_outputs);
+  context.multiply_rows(pass, grad_before, pass.grad_gates, pass.weight,
+                        /*transposes_weight=*/false);
+  read_ends(pass, End::kFirst, grad_before, pass.grad_final.hidden, pass.grad_initial.hidden,
+            context.stream);
+  if (!trains_weights) return bias_rows;
+
+  finish_projection(context, pass, grad_projected, inner.hidden_before);
+  context.sum_outer_products(pass, pass.grad_projection, grad_before, inner.hidden_before,
+                             /*accumulates=*/true);
+  return bias_rows;
+}
+
+void finish_projection(const Context& context, const Backward& pass, const Matrix& grad_projected,
+                       const Matrix& unprojected_before) {
+  context.multiply_rows(pass, pass.hidden_before, unprojected_before, pass.projection,
+                        /*transposes_weight=*/true);
+  add_to_ends(pass, End::kFirst, pass.initial.hidden, pass.hidden_before, context.stream);
+  const Matrix unprojected = context.rows_like(pass, pass.padded_hidden);
+  recompute_hidden(pass, unprojected, context.stream);
+  context.sum_outer_products(pass, pass.grad_projection, grad_projected, unprojected);
+}
+
+}  // namespace seqfuse::cuda::lstm

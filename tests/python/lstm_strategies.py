@@ -1,0 +1,21 @@
+"""Forces one of the LSTM's GPU strategies."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from seqfuse import _plans
+
+TENSOR_CORE_DTYPES = [torch.float16, torch.bfloat16, torch.float32]
+STRATEGIES = ["cluster", "polled", "stepwise"]
+
+
+@contextmanager
+def strategy_forced(strategy, **values):
+    if strategy == "cluster" and torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("needs a GPU with clusters")
+    with _plans.forced("lstm", strategy, **values), _plans.recorded() as plans:
+        yield plans
+    assert plans
+    assert all(strategy in plan for plan in plans), plans

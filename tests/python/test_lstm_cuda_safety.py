@@ -1,0 +1,106 @@
+"""The LSTM's GPU kernels never hang, race or misread."""
+
+import pytest
+import torch
+
+import seqfuse
+from lstm_strategies import STRATEGIES, strategy_forced
+from support import run_python
+
+pytestmark = pytest.mark.cuda
+
+
+class Training:
+    """A forward and backward pass on fixed buffers."""
+
+    def __init__(self, hidden, steps=6, batch=40, dtype=torch.half):
+        self.lstm = seqfuse.LSTM(8, hidden, bidirectional=True, device="cuda", dtype=dtype)
+        self.x = torch.randn(steps, batch, 8, device="cuda", dtype=dtype, requires_grad=True)
+        self.upstream = torch.randn(steps, batch, 2 * hidden, device="cuda", dtype=dtype)
+        self.lengths = torch.randint(0, steps + 1, (batch,), device="cuda")
+
+    def run(self):
+        output = self.lstm(self.x, lengths=self.lengths)[0]
+        gradients = torch.autograd.grad(output, [self.x, *self.lstm.parameters()], self.upstream)
+        return output.detach(), *gradients
+
+    def flat(self):
+        return torch.cat([result.flatten() for result in self.run()])
+
+
+def captured(step):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = step()
+    return graph, result
+
+
+@pytest.mark.parametrize(("strategy", "tiles"), [("cluster", 2), ("polled", 3), ("stepwise", 0)])
+def test_ten_thousand_repeats_give_the_same_bits(strategy, tiles):
+    training = Training(120)
+    training.lengths = None if strategy == "stepwise" else training.lengths.cpu()
+    differences = torch.zeros((), dtype=torch.long, device="cuda")
+    torch._C._set_deterministic_algorithms(False)  # poisoning would only slow this down
+    with strategy_forced(strategy, tiles=tiles):
+        first = training.flat()
+        graph, _ = captured(lambda: differences.add_((training.flat() != first).sum()))
+    for _ in range(10_000):
+        graph.replay()
+    assert differences.item() == 0
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_graph_follows_new_lengths(strategy):
+    training = Training(72)
+    with strategy_forced(strategy, tiles=2):
+        training.flat()
+        graph, replayed = captured(training.flat)
+        for longest in 6, 0, 3:
+            training.lengths.random_(longest + 1)
+            graph.replay()
+            assert torch.equal(replayed, training.flat())
+
+
+@pytest.mark.parametrize(("strategy", "hidden"), [("cluster", 500), ("polled", 1024)])
+def test_beside_other_work_that_fills_the_device(strategy, hidden):
+    trainings = [Training(hidden, steps=40, batch=16) for _ in range(3)]
+    streams = [torch.cuda.Stream() for _ in trainings]
+    busy = torch.randn(4096, 4096, device="cuda", dtype=torch.half)
+    with strategy_forced(strategy):
+        alone = [training.flat() for training in trainings]
+        torch.cuda.synchronize()
+        together = []
+        for _ in range(5):
+            for training, stream in zip(trainings, streams, strict=True):
+                busy @ busy
+                with torch.cuda.stream(stream):
+                    together.append(training.flat())
+    torch.cuda.synchronize()
+    assert all(map(torch.equal, together, alone * 5))
+
+
+@pytest.mark.parametrize("dtype", [torch.half, torch.float32])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_nan_with_every_bit_set_stays_in_its_sequence(strategy, dtype):
+    training = Training(50, dtype=dtype)
+    training.lengths = None
+    with strategy_forced(strategy):
+        clean = training.run()[:2]
+        training.x.detach()[2, 3].view(torch.int16).fill_(-1)
+        training.upstream[4, 5] = torch.inf
+        spoiled = training.run()[:2]
+    assert spoiled[0][2, 3].isnan().all()
+    others = [n for n in range(training.x.shape[1]) if n not in {3, 5}]
+    for got, want in zip(spoiled, clean, strict=True):
+        assert torch.equal(got[:, others], want[:, others])
+
+
+def test_a_length_out_of_range_on_the_device_is_reported():
+    result = run_python(
+        "import torch, seqfuse\n"
+        "lstm, x = seqfuse.LSTM(4, 8).cuda(), torch.ones(5, 3, 4).cuda()\n"
+        "lstm(x, lengths=torch.tensor([5, 6, 1]).cuda())\n"
+        "torch.cuda.synchronize()"
+    )
+    assert result.returncode != 0
+    assert "lstm: lengths[1] is 6, but needs to be in [0, 5]" in result.stdout + result.stderr
