@@ -21,13 +21,13 @@ from report_page import write_report
 from support import relative_error
 from trainer import Reading, read_all
 
-SMALL = ["--hidden-size", "32", "--batch-size", "8"]
+SMALL = ["--hidden-size", "48", "--batch-size", "8"]
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lines")
-    for number, line in enumerate(render_lines(400, seed=0, words=(1, 2))):
+    for number, line in enumerate(render_lines(800, seed=0, words=(1, 2))):
         Image.fromarray(255 - line.columns.T.numpy()).save(folder / f"{number}.png")
         (folder / f"{number}.gt.txt").write_text(line.text + "\n")
     return folder
