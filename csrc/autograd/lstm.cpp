@@ -10,12 +10,9 @@ namespace seqfuse::autograd {
 namespace {
 
 using OptionalTensor = std::optional<at::Tensor>;
+using ops::if_defined;
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
-
-OptionalTensor if_defined(const at::Tensor& tensor) {
-  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
-}
 
 // The arguments that have no gradient.
 struct Settings {

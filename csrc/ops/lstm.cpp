@@ -12,6 +12,7 @@ namespace {
 
 using args::is_given;
 using args::kLstm;
+using ops::if_defined;
 using OptionalTensor = std::optional<at::Tensor>;
 
 struct Precision {
@@ -119,9 +120,6 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> stack_layers(
   const int64_t directions = bidirectional ? 2 : 1, each = std::ssize(weights) / layers;
   std::vector<at::Tensor> h = layout.state_in("h_0", h_0, layers, directions);
   std::vector<at::Tensor> c = layout.state_in("c_0", c_0, layers, directions);
-  const auto if_defined = [](const at::Tensor& part) {
-    return part.defined() ? OptionalTensor(part) : std::nullopt;
-  };
   at::Tensor frames = layout.frames_in(input);
   for (int64_t layer = 0; layer < layers; ++layer) {
     if (layer > 0 && training && dropout > 0) frames = at::dropout(frames, dropout, true);

@@ -7,6 +7,10 @@
 
 namespace seqfuse::ops {
 
+inline std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
+  return tensor.defined() ? std::optional(tensor) : std::nullopt;
+}
+
 inline const auto& lstm_layer() {
   static const auto op = c10::Dispatcher::singleton()
                              .findSchemaOrThrow("seqfuse::_lstm_layer", "")
