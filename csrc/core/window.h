@@ -107,26 +107,34 @@ struct Window {
             position(window, first)};
   }
 
-  SEQFUSE_INLINE Readers readers_of(int64_t element) const {
+  // The windows that would hold an element if they went on without end in both directions.
+  SEQFUSE_INLINE Readers possible_readers_of(int64_t element) const {
     int64_t tap = 0;
     int64_t window = element + padding;
     if (dilation == 1) {
       tap = by_stride.take_digit(window);
     } else {
-      for (;; ++tap) {  // to the first tap that the stride lets fall on the element
-        window = element + padding - tap * dilation;
-        if (window < 0 || tap == tap_step || tap == kernel) return {0, 0, 0};
-        if (by_stride.take_digit(window) == 0) break;
+      // Finds the first tap that the stride lets fall on the element. Counting the windows from
+      // `tap * dilation` earlier keeps the dividend positive.
+      while (by_stride.take_digit(window) != 0) {
+        if (++tap == least(tap_step, kernel)) return {0, 0, 0};
+        window = element + padding + tap * dilation * (stride - 1);
       }
+      window -= tap * dilation;
     }
-    if (window >= output) {
-      const int64_t skipped = by_output_step.divide(window - output) + 1;
-      window -= skipped * output_step;
-      tap += skipped * tap_step;
-    }
-    if (window < 0 || tap >= kernel) return {0, 0, 0};
-    const int64_t more = least(by_tap_step.divide(kernel - 1 - tap), by_output_step.divide(window));
-    return {static_cast<int>(tap), static_cast<int>(more + 1), window};
+    if (tap >= kernel) return {0, 0, 0};
+    return {static_cast<int>(tap), static_cast<int>(by_tap_step.divide(kernel - 1 - tap) + 1),
+            window};
+  }
+
+  SEQFUSE_INLINE Readers readers_of(int64_t element) const {
+    const Readers all = possible_readers_of(element);
+    const int64_t beyond = all.output < output ? 0 : by_output_step.divide(all.output - output) + 1;
+    const int64_t end =
+        all.output < 0 ? 0 : least(all.count, by_output_step.divide(all.output) + 1);
+    if (end <= beyond) return {0, 0, 0};
+    return {static_cast<int>(all.tap + beyond * tap_step), static_cast<int>(end - beyond),
+            all.output - beyond * output_step};
   }
 
  private:

@@ -103,16 +103,18 @@ def test_weight_gradient_of_4096_ones(device, dtype, kernel):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("kernel", KERNELS, ids=str)
 @pytest.mark.parametrize("stride", [1, 2])
-def test_a_nan_reaches_only_the_windows_that_hold_it(device, layout, kernel, stride):
-    input = torch.randn(2, 8, *[40] * len(kernel), dtype=torch.double)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float], ids=str)
+def test_a_nan_reaches_only_the_windows_that_hold_it(device, layout, kernel, stride, dtype):
+    input = torch.randn(2, 8, *[9] * (len(kernel) - 1), 300, dtype=torch.double)
     input[0, 3].view(-1)[17] = torch.nan
     weight = torch.randn(8, 1, *kernel, dtype=torch.double)
     want = stock_conv(input.requires_grad_(), weight, None, stride, 2)
     (want_gradient,) = torch.autograd.grad(want, input, want)
-    input = in_layout(input.detach().to(device, torch.float), layout).requires_grad_()
+    input = in_layout(input.detach().to(device, dtype), layout).requires_grad_()
     got = our_conv(input, weight.to(input), None, stride, 2)
     (gradient,) = torch.autograd.grad(got, input, got)
     assert torch.equal(got.isnan().cpu(), want.isnan())
+    assert relative_error(got.nan_to_num(), want.nan_to_num()) < 1e-2
     assert torch.equal(gradient.isnan().cpu(), want_gradient.isnan())
 
 

@@ -23,10 +23,10 @@ def check_forced(strategy, values, *arguments, **settings):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_rolling_kernel(dtype, layout):
     kernels = [3] if dtype == torch.double else [3, 5, 7]
-    for kernel, stride, access in product(kernels, [1, 2], [0, 1]):
-        values = {"access": access, "bands": 1 + access, "parts": 2}
+    for kernel, stride, width in product(kernels, [1, 2], [0, 14, 16]):
+        values = {"access": width, "share": 4 + width}  # an access of 0 is scalar
         settings = {"stride": stride, "padding": kernel // 2}
-        shape = (3, 6, 11, 16)
+        shape = (40, 6, 11, width or 16)
         check_forced("rolling", values, shape, (kernel, kernel), dtype, "cuda", layout, **settings)
 
 
@@ -36,12 +36,12 @@ def test_each_rolling_kernel(dtype, layout):
 def test_rolling_with_any_padding_dilation_and_multiplier(layout, kernel):
     steps = [(1, 1), (2, 1), (1, (2, 3))]
     paddings = [(0, 0), (1, 2), (kernel + 1, kernel + 2)]
-    choices = cycle(product([1, 2], [1, 3], [1, 4]))
+    choices = cycle(product([1, 2], [1, 5, 99], [1, 4]))
     for (stride, dilation), padding in product(steps, paddings):
-        multiplier, bands, slots = next(choices)
+        multiplier, share, slots = next(choices)
         settings = {"stride": stride, "padding": padding, "dilation": dilation}
         arguments = (2, 5, 14, 23), (kernel, kernel), torch.float, "cuda", layout
-        values = {"bands": bands, "slots": slots}
+        values = {"share": share, "slots": slots}
         check_forced("rolling", values, *arguments, multiplier=multiplier, **settings)
 
 
@@ -73,9 +73,36 @@ def test_general(dtype, layout, samples):
         check_forced("general", values, shape, kernel, dtype, "cuda", layout, **settings)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("grad_layout", LAYOUTS)
+def test_matrix(dtype, layout, grad_layout):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs the tensor cores of sm_80")
+    lengths, parts = cycle([150, 256, 257, 600, 511]), cycle([1, 2, 9])
+    windows = [
+        (1, 1),
+        (4, 1),
+        (9, 1),
+        (10, 1),
+        (41, 1),
+        (42, 1),
+        (75, 1),
+        (137, 1),
+        (3, 4),
+        (31, 3),
+    ]
+    for i, (kernel, dilation) in enumerate(windows):
+        padding = [kernel // 2, (kernel - 1, 0), 0, kernel + 300][i % 4]
+        settings = {"padding": padding, "dilation": dilation, "grad_layout": grad_layout}
+        arguments = (3, 40, next(lengths)), (kernel,), dtype, "cuda", layout
+        check_forced("matrix", {"parts": next(parts)}, *arguments, **settings)
+
+
 @pytest.mark.parametrize("kernel", [(9,), (3, 3), (2, 3)], ids=str)
 def test_each_subset_of_the_gradients(device, kernel):
-    shape = (2, 8, *[20] * len(kernel))
-    for needs in product([False, True], repeat=3):
+    shape = (2, 8, *[20] * (len(kernel) - 1), 100)
+    for dtype, *needs in product([torch.half, torch.float], *[[False, True]] * 3):
         if any(needs):
-            check_conv(shape, kernel, torch.float, device, needs=needs, padding=1)
+            check_conv(shape, kernel, dtype, device, needs=needs, padding=1)

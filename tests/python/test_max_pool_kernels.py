@@ -32,7 +32,7 @@ def test_halving(dtype, layout):
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
-    ("strategy", "layout"), [("vector", "channels_last"), *product(["general"], LAYOUTS)]
+    ("strategy", "layout"), [("vector", "channels_last"), *product(["single", "general"], LAYOUTS)]
 )
 def test_any_window(dtype, strategy, layout):
     for shape, settings in [

@@ -8,10 +8,11 @@ import sys
 import pytest
 
 import window_sweep
+from window_support import check_conv, check_pool
 
 
 def test_the_sweep_is_right(device):
-    window_sweep.sweep(device)
+    window_sweep.sweep(device, check_conv, check_pool)
 
 
 @pytest.mark.cuda

@@ -5,10 +5,11 @@ from itertools import cycle, product
 import torch
 
 from seqfuse import _plans
-from window_support import LAYOUTS, check_conv, check_pool
+from window_support import LAYOUTS, our_conv, our_pool
 
 
-def sweep(device):
+def sweep(device, conv, pool):
+    """`conv` and `pool` take the arguments of `check_conv` and `check_pool`."""
     channels = cycle([1, 3, 7, 8, 17, 31, 33, 34, 65])
     dtypes = cycle([torch.half, torch.float, torch.bfloat16, torch.half, torch.double])
     for width, layout in product(range(1, 71), LAYOUTS):
@@ -20,17 +21,46 @@ def sweep(device):
             ("general", (2, 4)),
         ]:
             shape = (3, count, *[4] * (len(kernel) - 1), width)
-            with _plans.forced("depthwise_conv", strategy, parts=2):
-                check_conv(
-                    shape, kernel, dtype, device, layout, stride=stride, padding=kernel[-1] // 2
-                )
+            with _plans.forced("depthwise_conv", strategy, parts=2, share=3):
+                conv(shape, kernel, dtype, device, layout, stride=stride, padding=kernel[-1] // 2)
+        with _plans.forced("depthwise_conv", "matrix", parts=2):
+            shape = (3, count if layout == "contiguous" else 8 * count, width)
+            conv(shape, (2 * width - 1,), torch.half, device, layout, padding="same")
         kernel = 3 if width == 1 or width % 16 < 8 else 2
         settings = {"kernel_size": kernel, "stride": 2, "padding": kernel - 2}
-        for shape in [(3, count, 5, width), (1, 8, 3, width)]:
-            check_pool(shape, dtype, device, layout, **settings)
+        for strategy, planes in [("general", count), (["", "vector"][width % 2], 8)]:
+            with _plans.forced("max_pool", strategy):
+                pool((3, planes, 5, width), dtype, device, layout, **settings)
+
+
+class Launcher:
+    """Runs both passes with no oracle. It keeps every tensor, because freeing waits for the GPU."""
+
+    def __init__(self):
+        self.kept = []
+
+    def conv(self, shape, kernel, dtype, device, layout, **settings):
+        weight = self.leaf((shape[1], 1, *kernel), dtype, device, "contiguous")
+        bias = self.leaf(shape[1:2], dtype, device, "contiguous")
+        self.train(our_conv, [self.leaf(shape, dtype, device, layout), weight, bias], settings)
+
+    def pool(self, shape, dtype, device, layout, **settings):
+        self.train(our_pool(2), [self.leaf(shape, dtype, device, layout)], settings)
+
+    def leaf(self, shape, dtype, device, layout):
+        if layout == "contiguous":
+            return torch.randn(shape, dtype=dtype, device=device, requires_grad=True)
+        return self.leaf((shape[0], *shape[2:], shape[1]), dtype, device, "contiguous").movedim(
+            -1, 1
+        )
+
+    def train(self, function, leaves, settings):
+        output = function(*leaves, **settings)
+        self.kept += [output, torch.autograd.grad(output, leaves, output, retain_graph=True)]
 
 
 if __name__ == "__main__":
-    torch.manual_seed(0)
-    sweep("cuda")
+    launcher = Launcher()
+    sweep("cuda", launcher.conv, launcher.pool)
+    torch.cuda.synchronize()
     print("swept")

@@ -6,39 +6,6 @@ namespace seqfuse::cpu {
 inline namespace SEQFUSE_ISA {
 namespace {
 
-// How elements become lanes and back. Integers ride in the lanes as bits.
-template <class T, class Real>
-struct LaneCodec {
-  static SEQFUSE_INLINE Vec<Real> read(const T* from, int64_t count) {
-    if constexpr (std::is_integral_v<T>) {
-      Vec<T, kLanes<Real>> narrow{};
-      copy(&narrow, from, count);
-      return bit_cast<Vec<Real>>(widen_integers<IntegerLike<Real>>(narrow));
-    } else {
-      return load(from, count);
-    }
-  }
-
-  static SEQFUSE_INLINE void write(T* to, Vec<Real> lanes, int64_t count) {
-    if constexpr (std::is_integral_v<T>) {
-      const auto narrow = convert<T>(bit_cast<IntVec<Real>>(lanes));
-      copy(to, &narrow, count);
-    } else {
-      store(to, lanes, count);
-    }
-  }
-
- private:
-  static SEQFUSE_INLINE void copy(void* to, const void* from, int64_t count) {
-    constexpr int kBytes = kLanes<Real> * sizeof(T);
-    if (count >= kLanes<Real>) {
-      __builtin_memcpy(to, from, kBytes);
-    } else {
-      copy_short<T, kLanes<Real> / 2>(to, from, count);
-    }
-  }
-};
-
 // Calls `body(first element, vector, lanes)`.
 template <class T, class Real, class Body>
 void for_each_pixel(const Tile<Real>& tile, T* tensor, const ImageStrides strides,
@@ -141,19 +108,15 @@ void store_tile(const Tile<Real>& tile, T* tensor, const ImageStrides& strides,
 template <class Real>
 void Tile<Real>::load(Dtype dtype, const void* tensor, const ImageStrides& strides,
                       const Bundle& bundle) {
-  with_dtype(dtype, [&]<class T>() {
-    if constexpr (std::is_same_v<Widened<T>, Real>)
-      load_tile(*this, static_cast<const T*>(tensor), strides, bundle);
-  });
+  with_dtype_of<Real>(
+      dtype, [&]<class T>() { load_tile(*this, static_cast<const T*>(tensor), strides, bundle); });
 }
 
 template <class Real>
 void Tile<Real>::store(Dtype dtype, void* tensor, const ImageStrides& strides,
                        const Bundle& bundle) const {
-  with_dtype(dtype, [&]<class T>() {
-    if constexpr (std::is_same_v<Widened<T>, Real>)
-      store_tile(*this, static_cast<T*>(tensor), strides, bundle);
-  });
+  with_dtype_of<Real>(
+      dtype, [&]<class T>() { store_tile(*this, static_cast<T*>(tensor), strides, bundle); });
 }
 
 template <class Real>

@@ -111,10 +111,11 @@ class Sweep {
   // Folds each result's sources, row by row, with an operation that has:
   //   State start(result index, first tap, v);  void add(State&, source index, tap, v);
   //   void finish(const State&, result index, v);
-  // Indices count a tile's pixels, and v its vectors. kRun results go at once where they can.
+  // Indices are those of the grids, and v is a vector of the bundle.
+  // kRun results go at once where they can.
   template <int kRun, class Operation>
-  void fold(const Tile<Real>& result, const Tile<Real>& source, const Operation& operation) {
-    const Region& own = result.region();
+  void fold(const Region& own, const PixelGrid result, const PixelGrid source,
+            const Operation operation) {
     const int64_t width = own.columns.size(), period = columns_.period();
     if (own.columns.first != terms_from_ || column_terms_.empty()) {
       column_terms_.clear();
@@ -123,19 +124,19 @@ class Sweep {
       terms_from_ = own.columns.first;
     }
     const int64_t kernel_width = problem_.columns.kernel;
-    const Steps steps{rows_.source_step() * source.pitch(),
+    const Steps steps{rows_.source_step() * source.row,
                       rows_.tap_step() * kernel_width,
-                      columns_.source_step(),
+                      columns_.source_step() * source.column,
                       columns_.tap_step(),
-                      period,
-                      columns_.shift()};
+                      period * result.column,
+                      columns_.shift() * source.column};
     for (int64_t y = own.rows.first; y < own.rows.end; ++y) {
       const Terms down = rows_.terms_of(y);
       for (int64_t phase = 0; phase < std::min(period, width); ++phase) {
         for (int64_t x = phase; x < width;) {
           const Terms& across = column_terms_[x];
-          const Start start{result.index(y, own.columns.first + x),
-                            source.index(down.source, across.source),
+          const Start start{result.at(y, own.columns.first + x),
+                            source.at(down.source, across.source),
                             down.tap * kernel_width + across.tap, down.count, across.count};
           const int64_t last = x + (kRun - 1) * period;
           const bool is_run = kRun > 1 && last < width && across.count > 0 &&
@@ -159,7 +160,7 @@ class Sweep {
   };
 
   template <int kRun, class Operation>
-  static SEQFUSE_INLINE void fold_run(Start at, const Steps& steps, const Operation operation) {
+  static SEQFUSE_INLINE void fold_run(Start at, const Steps& steps, const Operation& operation) {
     typename Operation::State states[kRun * kBundle];
 #pragma GCC unroll 16
     for (int i = 0; i < kRun * kBundle; ++i) {

@@ -1,6 +1,7 @@
 // Depthwise convolution of any shape, on tiles whose lanes are channels.
 #include "cpu/common/window_sweep.h"
 #include "cpu/depthwise_conv/kernels.h"
+#include "cpu/depthwise_conv/tap_table.h"
 
 namespace seqfuse::cpu::depthwise_conv {
 namespace {
@@ -8,147 +9,157 @@ namespace {
 // Results that share each weight: as many as the registers hold.
 constexpr int kRun = kIsa == Isa::kAvx512 ? 4 : 2;
 
-// One number for each tap of each output channel, and last one for its bias, in lanes.
-template <class Real>
-class TapTable {
- public:
-  static constexpr int kWidth = kLanes<Real>;
-
-  explicit TapTable(const WindowProblem& problem)
-      : multiplier_(problem.multiplier),
-        length_(problem.taps() + 1),
-        vectors_(ceil_div(problem.channels, kWidth) * multiplier_ * length_) {}
-
-  // For the input channels from `channel` on, and their outputs number `copy`.
-  Vec<Real>* line(int64_t channel, int64_t copy) {
-    return &vectors_[(channel / kWidth * multiplier_ + copy) * length_].lanes;
-  }
-
-  // An output channel's numbers are kWidth apart.
-  Real* of_channel(int64_t output_channel) {
-    const int64_t channel = output_channel / multiplier_;
-    return reinterpret_cast<Real*>(line(channel, output_channel % multiplier_)) + channel % kWidth;
-  }
-
-  void add(const TapTable& other) {
-    for (size_t i = 0; i < vectors_.size(); ++i) vectors_[i].lanes += other.vectors_[i].lanes;
-  }
-
- private:
-  struct Aligned {
-    Vec<Real> lanes;
-  };
-
-  int64_t multiplier_, length_;
-  std::vector<Aligned> vectors_;
-};
-
 // result = start + the sum of weight * source, where the start is a bias, zero or the result.
-template <class Real>
+template <class T, class Real>
 struct Accumulate {
   using State = Vec<Real>;
 
-  TilePixel<Real>* result;
-  const TilePixel<Real>* source;
+  PlaneView<T, Real> result;
+  PlaneView<const T, Real> source;
   const TilePixel<Real>* weights;  // by tap
   const TilePixel<Real>* bias;     // or null, to add to the result
 
-  SEQFUSE_INLINE State start(int64_t index, int64_t /*tap*/, int v) const {
-    return (bias != nullptr ? bias : result + index)->vectors[v];
+  SEQFUSE_INLINE State start(int64_t at, int64_t /*tap*/, int v) const {
+    return bias != nullptr ? bias->vectors[v] : result.read(at, v);
   }
-  SEQFUSE_INLINE void add(State& sum, int64_t index, int64_t tap, int v) const {
-    sum += weights[tap].vectors[v] * source[index].vectors[v];
+  SEQFUSE_INLINE void add(State& sum, int64_t at, int64_t tap, int v) const {
+    sum += weights[tap].vectors[v] * source.read(at, v);
   }
-  SEQFUSE_INLINE void finish(const State& sum, int64_t index, int v) const {
-    result[index].vectors[v] = sum;
+  SEQFUSE_INLINE void finish(const State& sum, int64_t at, int v) const {
+    result.write(at, v, sum);
   }
 };
 
-// The sum of a[i * step] * b[i], with two sets of chains to hide their latency.
-template <class Real>
-SEQFUSE_INLINE void add_dot(TilePixel<Real>& total, const TilePixel<Real>* a, int64_t step,
-                            const TilePixel<Real>* b, int64_t count) {
-  TilePixel<Real> even{}, odd{};
-  for (; count > 0; count -= 2, a += 2 * step, b += 2) {
-#pragma GCC unroll 4
-    for (int v = 0; v < kBundle; ++v) even.vectors[v] += a[0].vectors[v] * b[0].vectors[v];
-    if (count == 1) break;
-#pragma GCC unroll 4
-    for (int v = 0; v < kBundle; ++v) odd.vectors[v] += a[step].vectors[v] * b[1].vectors[v];
+// Elements of a view: the first, and how far apart the ones of a row, and the rows, are.
+struct Walk {
+  int64_t at, step, next_row;
+};
+
+// For each of `rows` <= kRows rows of dy, adds its dot product with one row of x to a total. The
+// totals are `next_total` apart.
+template <int kRows, class T, class Real>
+SEQFUSE_INLINE void add_dots(TilePixel<Real>* totals, int64_t next_total, int64_t rows,
+                             int64_t count, const PlaneView<const T, Real>& x, Walk x_walk,
+                             const PlaneView<const T, Real>& dy, Walk dy_walk) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows)
+      return add_dots<kRows - 1>(totals, next_total, rows, count, x, x_walk, dy, dy_walk);
   }
-#pragma GCC unroll 4
-  for (int v = 0; v < kBundle; ++v) total.vectors[v] += even.vectors[v] + odd.vectors[v];
+  Vec<Real> sums[kRows * kBundle] = {};
+  for (; count > 0; --count, x_walk.at += x_walk.step, dy_walk.at += dy_walk.step) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kRows * kBundle; ++i) {
+      const int v = i / kRows;
+      sums[i] += x.read(x_walk.at, v) * dy.read(dy_walk.at + i % kRows * dy_walk.next_row, v);
+    }
+  }
+#pragma GCC unroll 16
+  for (int i = 0; i < kRows * kBundle; ++i)
+    totals[i % kRows * next_total].vectors[i / kRows] += sums[i];
 }
 
 // One thread's tiles.
 template <class Real>
 class Worker {
  public:
+  template <class T>
+  using View = PlaneView<T, Real>;
+
   Worker(const Job& job, TapTable<Real>& table, Direction direction)
-      : job_(job), table_(table), sweep_(job.problem, direction), taps_(job.problem.taps() + 1) {}
+      : job_(job),
+        table_(table),
+        sweep_(job.problem, direction),
+        input_strides_(job.problem.input_strides()),
+        copy_strides_(job.problem.output_strides()),
+        copy_bytes_(copy_strides_.channel * size_of(job.problem.dtype)),
+        taps_(job.problem.taps() + 1) {
+    copy_strides_.channel *= job.problem.multiplier;
+  }
 
   void forward(int64_t item) {
+    const Dtype dtype = job_.problem.dtype;
     const Bundle bundle = sweep_.bundle(item);
-    outputs_.cover(sweep_.results(item));
-    inputs_.cover(sweep_.sources(outputs_.region()));
-    inputs_.load(job_.problem.dtype, job_.input, job_.problem.input_strides(), bundle);
+    const Region own = sweep_.results(item);
+    if (works_in_place<Real>(job_.problem, bundle)) {
+      return with_dtype_of<Real>(dtype, [&]<class T>() {
+        convolve(bundle, 0, own, View<T>::of(static_cast<T*>(job_.output), copy_strides_, bundle),
+                 View<const T>::of(static_cast<const T*>(job_.input), input_strides_, bundle),
+                 &taps_.back());
+      });
+    }
+    outputs_.cover(own);
+    inputs_.cover(sweep_.sources(own));
+    inputs_.load(dtype, job_.input, input_strides_, bundle);
     for (int64_t copy = 0; copy < job_.problem.multiplier; ++copy) {
-      gather_weights(bundle, copy);
-      convolve(outputs_, inputs_, &taps_.back());
-      outputs_.store(job_.problem.dtype, copy_of(job_.output, copy), copy_strides(), bundle);
+      convolve(bundle, copy, own, outputs_.view(), inputs_.template view<const Real>(),
+               &taps_.back());
+      outputs_.store(dtype, static_cast<char*>(job_.output) + copy * copy_bytes_, copy_strides_,
+                     bundle);
     }
   }
 
   // `sums` is null if neither the weight nor the bias needs a gradient.
   void backward(int64_t item, TapTable<Real>* sums) {
+    const Dtype dtype = job_.problem.dtype;
     const Bundle bundle = sweep_.bundle(item);
     const Region own = sweep_.results(item);
+    const TilePixel<Real> zero{};
+    const auto take_copy = [&]<class T>(int64_t copy, View<const T> x, View<const T> dy,
+                                        View<T> dx) {
+      if (sums != nullptr) add_sums(bundle, copy, own, x, dy, *sums);
+      if (job_.grad_input != nullptr)
+        convolve(bundle, copy, own, dx, dy, copy == 0 ? &zero : nullptr);
+    };
+    if (works_in_place<Real>(job_.problem, bundle)) {
+      return with_dtype_of<Real>(dtype, [&]<class T>() {
+        take_copy(0, View<const T>::of(static_cast<const T*>(job_.input), input_strides_, bundle),
+                  View<const T>::of(static_cast<const T*>(job_.grad_output), copy_strides_, bundle),
+                  View<T>::of(static_cast<T*>(job_.grad_input), input_strides_, bundle));
+      });
+    }
     outputs_.cover(sweep_.sources(own));
     inputs_.cover(own);
-    if (job_.grad_weight != nullptr)
-      inputs_.load(job_.problem.dtype, job_.input, job_.problem.input_strides(), bundle);
+    if (job_.grad_weight != nullptr) inputs_.load(dtype, job_.input, input_strides_, bundle);
     // With one copy, the input's gradient can overwrite the input, which is done with by then.
     Tile<Real>& gradients = job_.problem.multiplier == 1 ? inputs_ : gradients_;
     gradients.cover(own);
-    const TilePixel<Real> zero{};
     for (int64_t copy = 0; copy < job_.problem.multiplier; ++copy) {
-      outputs_.load(job_.problem.dtype, copy_of(job_.grad_output, copy), copy_strides(), bundle);
-      if (sums != nullptr) add_sums(bundle, copy, *sums);
-      if (job_.grad_input == nullptr) continue;
-      gather_weights(bundle, copy);
-      convolve(gradients, outputs_, copy == 0 ? &zero : nullptr);
+      outputs_.load(dtype, static_cast<const char*>(job_.grad_output) + copy * copy_bytes_,
+                    copy_strides_, bundle);
+      take_copy(copy, inputs_.template view<const Real>(), outputs_.template view<const Real>(),
+                gradients.view());
     }
-    if (job_.grad_input != nullptr)
-      gradients.store(job_.problem.dtype, job_.grad_input, job_.problem.input_strides(), bundle);
+    if (job_.grad_input != nullptr) gradients.store(dtype, job_.grad_input, input_strides_, bundle);
   }
 
  private:
-  void convolve(const Tile<Real>& result, const Tile<Real>& source, const TilePixel<Real>* bias) {
-    sweep_.template fold<kRun>(result, source,
-                               Accumulate<Real>{result.data(), source.data(), taps_.data(), bias});
-  }
-
-  void gather_weights(const Bundle& bundle, int64_t copy) {
+  template <class T>
+  void convolve(const Bundle& bundle, int64_t copy, const Region& own, View<T> result,
+                View<const T> source, const TilePixel<Real>* bias) {
     for (int v = 0; v < kBundle; ++v) {
       const Vec<Real>* line = table_.line(bundle.channel[v], copy);
       for (TilePixel<Real>& tap : taps_) tap.vectors[v] = *line++;
     }
+    sweep_.template fold<kRun>(own, result.grid, source.grid,
+                               Accumulate<T, Real>{result, source, taps_.data(), bias});
   }
 
-  // A tile's sums join the running ones only when complete, which keeps rounding errors small.
-  void add_sums(const Bundle& bundle, int64_t copy, TapTable<Real>& sums) {
+  // A region's sums join the running ones only when complete, which keeps rounding errors small.
+  template <class T>
+  void add_sums(const Bundle& bundle, int64_t copy, const Region& own, View<const T> x,
+                View<const T> dy, TapTable<Real>& sums) {
     std::fill(taps_.begin(), taps_.end(), TilePixel<Real>{});
-    if (job_.grad_weight != nullptr) sum_weight_gradient();
-    const Interval rows = sweep_.rows().owned_windows(inputs_.region().rows);
-    const Interval columns = sweep_.columns().owned_windows(inputs_.region().columns);
+    if (job_.grad_weight != nullptr) sum_weight_gradient(own, x, dy);
+    const Interval rows = sweep_.rows().owned_windows(own.rows);
+    const Interval columns = sweep_.columns().owned_windows(own.columns);
     for (int64_t y = rows.first; y < rows.end && job_.grad_bias != nullptr; ++y) {
-      TilePixel<Real> sum{};
-      const TilePixel<Real>* pixel = outputs_.data() + outputs_.index(y, columns.first);
-      for (int64_t x = 0; x < columns.size(); ++x) {
+      Vec<Real> row_sums[kBundle] = {};
+      for (int64_t column = columns.first; column < columns.end; ++column) {
 #pragma GCC unroll 4
-        for (int v = 0; v < kBundle; ++v) sum.vectors[v] += pixel[x].vectors[v];
+        for (int v = 0; v < kBundle; ++v) row_sums[v] += dy.read(dy.grid.at(y, column), v);
       }
-      for (int v = 0; v < kBundle; ++v) taps_.back().vectors[v] += sum.vectors[v];
+#pragma GCC unroll 4
+      for (int v = 0; v < kBundle; ++v) taps_.back().vectors[v] += row_sums[v];
     }
     for (int v = 0; v < kBundle && bundle.lanes[v] > 0; ++v) {
       Vec<Real>* line = sums.line(bundle.channel[v], copy);
@@ -156,12 +167,13 @@ class Worker {
     }
   }
 
-  // Over the tile's inputs, in pieces of a row that stay in L1 while every tap passes over them.
-  void sum_weight_gradient() {
-    constexpr int64_t kPiece = (16 << 10) / sizeof(TilePixel<Real>);
+  // Over the region's inputs, in pieces of a row that stay in L1 while every tap passes over them.
+  template <class T>
+  void sum_weight_gradient(const Region& own, View<const T> x, View<const T> dy) {
+    constexpr int64_t kPiece = (8 << 10) / sizeof(TilePixel<Real>);
     const Window& columns = job_.problem.columns;
     const SweepAxis& rows = sweep_.rows();
-    const Region& own = inputs_.region();
+    constexpr int kRows = 3;  // that share each load of x
     for (int64_t y = own.rows.first; y < own.rows.end; ++y) {
       const Terms down = rows.terms_of(y);
       for (int64_t left = own.columns.first; left < own.columns.end; left += kPiece) {
@@ -169,53 +181,29 @@ class Worker {
         for (int tap = 0; tap < columns.kernel; ++tap) {
           const Interval windows{columns.first_window_from(left, tap),
                                  columns.first_window_from(right, tap)};
-          for (int64_t i = 0; i < down.count && windows.size() > 0; ++i) {
-            add_dot(taps_[(down.tap + i * rows.tap_step()) * columns.kernel + tap],
-                    inputs_.data() + inputs_.index(y, columns.position(windows.first, tap)),
-                    columns.stride,
-                    outputs_.data() +
-                        outputs_.index(down.source + i * rows.source_step(), windows.first),
-                    windows.size());
+          const Walk x_walk{x.grid.at(y, columns.position(windows.first, tap)),
+                            columns.stride * x.grid.column, 0};
+          for (int64_t row = 0; row < down.count; row += kRows) {
+            const Walk dy_walk{dy.grid.at(down.source + row * rows.source_step(), windows.first),
+                               dy.grid.column, rows.source_step() * dy.grid.row};
+            add_dots<kRows>(&taps_[(down.tap + row * rows.tap_step()) * columns.kernel + tap],
+                            rows.tap_step() * columns.kernel, down.count - row, windows.size(), x,
+                            x_walk, dy, dy_walk);
           }
         }
       }
     }
   }
 
-  // Output number `copy` of every input channel, as an image with the input's channels.
-  template <class Void>
-  Void* copy_of(Void* output, int64_t copy) const {
-    using Byte = std::conditional_t<std::is_const_v<Void>, const char, char>;
-    return static_cast<Byte*>(output) +
-           copy * job_.problem.output_strides().channel * size_of(job_.problem.dtype);
-  }
-
-  ImageStrides copy_strides() const {
-    ImageStrides strides = job_.problem.output_strides();
-    strides.channel *= job_.problem.multiplier;
-    return strides;
-  }
-
   const Job& job_;
   TapTable<Real>& table_;
   Sweep<Real> sweep_;
+  // Output number m of every input channel is an image of its own, m * copy_bytes_ on.
+  ImageStrides input_strides_, copy_strides_;
+  int64_t copy_bytes_;
   Tile<Real> inputs_, outputs_, gradients_;
   std::vector<TilePixel<Real>> taps_;  // the weights and the bias, or their gradients
 };
-
-// Calls `body(element, number)` for the weight and the bias, either of which may be null.
-template <class T, class Real, class Body>
-void for_each_parameter(const WindowProblem& problem, T* weight, T* bias, TapTable<Real>& table,
-                        const Body& body) {
-  const int64_t taps = problem.taps();
-  for (int64_t c = 0; c < problem.output_channels(); ++c) {
-    Real* numbers = table.of_channel(c);
-    for (int64_t tap = 0; tap < taps && weight != nullptr; ++tap) {
-      body(weight + c * taps + tap, numbers[tap * kLanes<Real>]);
-    }
-    if (bias != nullptr) body(bias + c, numbers[taps * kLanes<Real>]);
-  }
-}
 
 template <class Real>
 void forward(const Job& job, TapTable<Real>& table) {

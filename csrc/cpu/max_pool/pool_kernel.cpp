@@ -12,111 +12,138 @@ SEQFUSE_INLINE IntVec<Real> position_lanes(int64_t tap) {
   return splat(static_cast<IntegerLike<Real>>(tap));
 }
 
-template <class Real>
+template <class T, class Position, class Real>
 struct TakeMaximum {
   struct State {
     Vec<Real> value;
     IntVec<Real> position;
   };
 
-  TilePixel<Real>* outputs;
-  TilePixel<Real>* positions;
-  const TilePixel<Real>* inputs;
+  PlaneView<T, Real> outputs;
+  PlaneView<Position, Real> positions;  // on the outputs' grid, or null
+  PlaneView<const T, Real> inputs;
 
-  SEQFUSE_INLINE State start(int64_t /*index*/, int64_t tap, int /*v*/) const {
+  SEQFUSE_INLINE State start(int64_t /*at*/, int64_t tap, int /*v*/) const {
     return {splat(-std::numeric_limits<Real>::infinity()), position_lanes<Real>(tap)};
   }
-  SEQFUSE_INLINE void add(State& best, int64_t index, int64_t tap, int v) const {
-    const Vec<Real> value = inputs[index].vectors[v];
+  SEQFUSE_INLINE void add(State& best, int64_t at, int64_t tap, int v) const {
+    const Vec<Real> value = inputs.read(at, v);
     const auto wins = beats(value, best.value);
     best = {select(wins, value, best.value),
             select(wins, position_lanes<Real>(tap), best.position)};
   }
-  SEQFUSE_INLINE void finish(const State& best, int64_t index, int v) const {
-    outputs[index].vectors[v] = best.value;
-    positions[index].vectors[v] = bit_cast<Vec<Real>>(best.position);
+  SEQFUSE_INLINE void finish(const State& best, int64_t at, int v) const {
+    outputs.write(at, v, best.value);
+    if (positions.planes[0] != nullptr) positions.write(at, v, bit_cast<Vec<Real>>(best.position));
   }
 };
 
 // An input's gradient is that of the windows it won.
-template <class Real>
+template <class T, class Position, class Real>
 struct CollectGradient {
   using State = Vec<Real>;
 
-  TilePixel<Real>* grad_inputs;
-  const TilePixel<Real>* positions;
-  const TilePixel<Real>* grad_outputs;
+  PlaneView<T, Real> grad_inputs;
+  PlaneView<Position, Real> positions;
+  PlaneView<const T, Real> grad_outputs;
 
-  SEQFUSE_INLINE State start(int64_t /*index*/, int64_t /*tap*/, int /*v*/) const {
-    return State{};
+  SEQFUSE_INLINE State start(int64_t /*at*/, int64_t /*tap*/, int /*v*/) const { return State{}; }
+  SEQFUSE_INLINE void add(State& sum, int64_t at, int64_t tap, int v) const {
+    const auto won = bit_cast<IntVec<Real>>(positions.read(at, v)) == position_lanes<Real>(tap);
+    sum += select(won, grad_outputs.read(at, v), State{});
   }
-  SEQFUSE_INLINE void add(State& sum, int64_t index, int64_t tap, int v) const {
-    const auto won =
-        bit_cast<IntVec<Real>>(positions[index].vectors[v]) == position_lanes<Real>(tap);
-    sum += select(won, grad_outputs[index].vectors[v], State{});
-  }
-  SEQFUSE_INLINE void finish(const State& sum, int64_t index, int v) const {
-    grad_inputs[index].vectors[v] = sum;
+  SEQFUSE_INLINE void finish(const State& sum, int64_t at, int v) const {
+    grad_inputs.write(at, v, sum);
   }
 };
 
+// One thread's tiles.
 template <class Real>
-void store_indices(const Job& job, const Tile<Real>& positions, const Bundle& bundle) {
-  const Window &rows = job.problem.rows, &columns = job.problem.columns;
-  const ImageStrides strides = job.problem.output_strides();
-  const Divisor kernel_width(columns.kernel);
-  const Region& own = positions.region();
-  for (int v = 0; v < kBundle; ++v) {
-    for (int64_t y = own.rows.first; y < own.rows.end; ++y) {
-      for (int64_t x = own.columns.first; x < own.columns.end; ++x) {
-        const auto taps =
-            bit_cast<IntVec<Real>>(positions.data()[positions.index(y, x)].vectors[v]);
-        int64_t* to = job.indices + strides.offset(bundle.sample[v], bundle.channel[v], y, x);
-        for (int lane = 0; lane < bundle.lanes[v]; ++lane) {
-          to[lane * strides.channel] =
-              index_of_position(rows, columns, kernel_width, y, x, taps[lane]);
+class Worker {
+ public:
+  explicit Worker(const Job& job)
+      : job_(job),
+        sweep_(job.problem, job.is_forward ? Direction::kForward : Direction::kBackward),
+        output_strides_(job.problem.output_strides()),
+        source_strides_(job.is_forward ? job.problem.input_strides() : output_strides_),
+        result_strides_(job.is_forward ? output_strides_ : job.problem.input_strides()) {}
+
+  void run(int64_t item) {
+    const Bundle bundle = sweep_.bundle(item);
+    const Region own = sweep_.results(item);
+    if (job_.indices != nullptr || !works_in_place<Real>(job_.problem, bundle))
+      return run_on_tiles(bundle, own);
+    with_dtype_of<Real>(job_.problem.dtype, [&]<class T>() {
+      pool(own, PlaneView<T, Real>::of(static_cast<T*>(job_.result), result_strides_, bundle),
+           PlaneView<uint8_t, Real>::of(static_cast<uint8_t*>(job_.positions), output_strides_,
+                                        bundle),
+           PlaneView<const T, Real>::of(static_cast<const T*>(job_.source), source_strides_,
+                                        bundle));
+    });
+  }
+
+ private:
+  template <class T, class Position>
+  void pool(const Region& own, PlaneView<T, Real> result, PlaneView<Position, Real> positions,
+            PlaneView<const T, Real> source) {
+    if (job_.is_forward) {
+      sweep_.template fold<kRun>(own, result.grid, source.grid,
+                                 TakeMaximum<T, Position, Real>{result, positions, source});
+    } else {
+      sweep_.template fold<kRun>(own, result.grid, source.grid,
+                                 CollectGradient<T, Position, Real>{result, positions, source});
+    }
+  }
+
+  void run_on_tiles(const Bundle& bundle, const Region& own) {
+    const bool has_bytes = position_fits_byte(job_.problem.taps());
+    result_.cover(own);
+    source_.cover(sweep_.sources(own));
+    positions_.cover(job_.is_forward ? own : source_.region());
+    source_.load(job_.problem.dtype, job_.source, source_strides_, bundle);
+    if (!job_.is_forward)
+      positions_.load_positions(has_bytes, job_.positions, output_strides_, bundle);
+    pool(own, result_.view(), positions_.template view<IntegerLike<Real>>(),
+         source_.template view<const Real>());
+    result_.store(job_.problem.dtype, job_.result, result_strides_, bundle);
+    if (job_.is_forward && job_.positions != nullptr) {
+      positions_.store_positions(has_bytes, job_.positions, output_strides_, bundle);
+    }
+    if (job_.indices != nullptr) store_indices(bundle, own);
+  }
+
+  void store_indices(const Bundle& bundle, const Region& own) const {
+    const Window &rows = job_.problem.rows, &columns = job_.problem.columns;
+    const Divisor kernel_width(columns.kernel);
+    const auto positions = positions_.view();
+    for (int v = 0; v < kBundle; ++v) {
+      for (int64_t y = own.rows.first; y < own.rows.end; ++y) {
+        for (int64_t x = own.columns.first; x < own.columns.end; ++x) {
+          const auto taps = bit_cast<IntVec<Real>>(positions.read(positions.grid.at(y, x), v));
+          int64_t* to =
+              job_.indices + output_strides_.offset(bundle.sample[v], bundle.channel[v], y, x);
+          for (int lane = 0; lane < bundle.lanes[v]; ++lane) {
+            to[lane * output_strides_.channel] =
+                index_of_position(rows, columns, kernel_width, y, x, taps[lane]);
+          }
         }
       }
     }
   }
-}
 
-template <class Real>
-void run_items(const Job& job, int64_t first, int64_t end) {
-  const WindowProblem& problem = job.problem;
-  const ImageStrides input_strides = problem.input_strides(),
-                     output_strides = problem.output_strides();
-  const bool has_bytes = position_fits_byte(problem.taps());
-  Sweep<Real> sweep(problem, job.is_forward ? Direction::kForward : Direction::kBackward);
-  Tile<Real> result, source, positions;
-  for (int64_t item = first; item < end; ++item) {
-    const Bundle bundle = sweep.bundle(item);
-    result.cover(sweep.results(item));
-    source.cover(sweep.sources(result.region()));
-    positions.cover(job.is_forward ? result.region() : source.region());
-    source.load(problem.dtype, job.source, job.is_forward ? input_strides : output_strides, bundle);
-    if (job.is_forward) {
-      sweep.template fold<kRun>(result, source,
-                                TakeMaximum<Real>{result.data(), positions.data(), source.data()});
-      if (job.positions != nullptr) {
-        positions.store_positions(has_bytes, job.positions, output_strides, bundle);
-      }
-      if (job.indices != nullptr) store_indices(job, positions, bundle);
-    } else {
-      positions.load_positions(has_bytes, job.positions, output_strides, bundle);
-      sweep.template fold<2 * kRun>(
-          result, source, CollectGradient<Real>{result.data(), positions.data(), source.data()});
-    }
-    result.store(problem.dtype, job.result, job.is_forward ? output_strides : input_strides,
-                 bundle);
-  }
-}
+  const Job& job_;
+  Sweep<Real> sweep_;
+  ImageStrides output_strides_, source_strides_, result_strides_;
+  Tile<Real> result_, source_, positions_;
+};
 
 template <class Real>
 void run_all(const Job& job) {
   const Sweep<Real> sweep(job.problem, job.is_forward ? Direction::kForward : Direction::kBackward);
-  parallel_for(0, sweep.items(), sweep.grain(),
-               [&](int64_t first, int64_t end) { run_items<Real>(job, first, end); });
+  parallel_for(0, sweep.items(), sweep.grain(), [&](int64_t first, int64_t end) {
+    Worker<Real> worker(job);
+    for (int64_t item = first; item < end; ++item) worker.run(item);
+  });
 }
 
 }  // namespace

@@ -1,210 +1,141 @@
-// Any kernel size, stride, dilation and multiplier, straight from global memory.
+// The general kernels for the output and the input's gradient: a thread gathers one run.
 #include "cuda/common/image_grid.cuh"
-#include "cuda/common/packed.cuh"
-#include "cuda/depthwise_conv/team.cuh"
+#include "cuda/depthwise_conv/general.cuh"
 
 namespace seqfuse::cuda::depthwise_conv {
 namespace {
 
-// The terms of one result along one axis: `count` pairs of a datum and a weight.
+// The terms of a result along one axis: `count` pairs of a datum and a weight.
 struct Terms {
   int count;
   int64_t data_step, weight_step;
 };
 
-// A thread's kSamples samples share each weight and all the index arithmetic.
-template <class T, int kSamples>
-struct SampleSums {
+template <class T>
+struct RunSums {
   using Real = Accumulator<T>;
-  Real sums[kSamples];
-  int64_t offsets[kSamples];  // past the batch's end, the first sample stands in
-  int count;
+  Real sums[kRunLength];
 
-  __device__ SampleSums(Real start, int64_t samples_left, int64_t sample_stride)
-      : count(samples_left < kSamples ? int(samples_left) : kSamples) {
+  __device__ explicit RunSums(Real start) {
 #pragma unroll
-    for (int i = 0; i < kSamples; ++i) {
-      sums[i] = start;
-      offsets[i] = i < count ? i * sample_stride : 0;
+    for (Real& sum : sums) sum = start;
+  }
+
+  // sums[j] += weight(t, x) * datum(j + t, x). `data` is at row `first` of the `length` that exist.
+  __device__ void add(const T* data, const T* weights, Terms rows, Terms columns,
+                      const Lattice& lattice, int64_t first, int64_t length) {
+#pragma unroll 1
+    for (; rows.count > 0; rows.count -= kChunkTaps) {
+      const unsigned bits = lattice.inside(first, length);
+      if (bits != 0) add_chunk<kChunkTaps>(data, weights, rows, columns, bits);
+      first += kChunkTaps * lattice.spacing.value();
+      data += kChunkTaps * rows.data_step;
+      weights += kChunkTaps * rows.weight_step;
     }
   }
 
-  __device__ void add(const T* data, const T* weights, Terms rows, Terms columns) {
+  template <int kTaps>
+  __device__ void add_chunk(const T* data, const T* weights, Terms rows, Terms columns,
+                            unsigned bits) {
+    if constexpr (kTaps > 1) {
+      if (rows.count < kTaps) return add_chunk<kTaps - 1>(data, weights, rows, columns, bits);
+    }
 #pragma unroll 1
-    for (int y = 0; y < rows.count; ++y, data += rows.data_step, weights += rows.weight_step) {
-      const T* datum = data;
-      const T* weight = weights;
-#pragma unroll(kSamples == 1 ? 4 : 2)
-      for (int x = 0; x < columns.count; ++x) {
-        const Real factor = Real(*weight);
+    for (int x = 0; x < columns.count;
+         ++x, data += columns.data_step, weights += columns.weight_step) {
+      Packed<T> values[kRunLength + kTaps - 1], factors[kTaps];
+      load_run(values, data, rows.data_step, bits);
+      load_run(factors, weights, rows.weight_step, ~0u);
 #pragma unroll
-        for (int i = 0; i < kSamples; ++i) sums[i] += factor * Real(datum[offsets[i]]);
-        datum += columns.data_step;
-        weight += columns.weight_step;
+      for (int i = 0; i < kTaps * kRunLength; ++i) {
+        const int tap = i / kRunLength, j = i % kRunLength;
+        sums[j] += factors[tap].get() * values[j + tap].get();
       }
     }
   }
 
-  __device__ void store(T* to, int64_t sample_stride) const {
+  __device__ void store(T* to, int64_t step, unsigned bits) const {
 #pragma unroll
-    for (int i = 0; i < kSamples; ++i) {
-      if (i < count) to[i * sample_stride] = T(sums[i]);
+    for (int j = 0; j < kRunLength; ++j, to = step_by(to, step * sizeof(T))) {
+      Packed<T>::round(sums + j).store(bits & 1u << j, to);
     }
   }
 };
 
-// The weight's strides, as an image of (1, C M, kernel height, kernel width).
-ImageStrides weight_strides(const WindowProblem& problem) {
-  const int64_t width = problem.columns.kernel, channels = problem.output_channels();
-  if (wants_transposed_weight(problem)) return {0, 1, width * channels, channels};
-  return {0, problem.taps(), width, 1};
-}
-
-template <class T, int kSamples>
+template <class T>
 __global__ void __launch_bounds__(ImageGrid::kThreads)
-    general_forward_kernel(Job job, ImageGrid grid, ImageStrides taps, Divisor multiplier) {
+    general_forward_kernel(const __grid_constant__ GeneralJob job, ImageGrid grid) {
   Pixel at;
   if (!grid.locate(at)) return;
   const Window &rows = job.problem.rows, &columns = job.problem.columns;
-  const ImageStrides &in = job.input_strides, &out = job.output_strides;
-  const int64_t sample = at.sample * kSamples;
-  const Taps y = rows.taps_of(at.row), x = columns.taps_of(at.column);
-  using Real = Accumulator<T>;
-  const Real bias = job.bias ? Real(static_cast<const T*>(job.bias)[at.channel]) : Real(0);
+  const ImageStrides &in = job.input_strides, &out = job.output_strides, &taps = job.weight_strides;
+  const int64_t row = job.output_rows.first_of(at.row);
+  const Taps x = columns.taps_of(at.column);
 
-  SampleSums<T, kSamples> sums(bias, job.problem.batch - sample, in.sample);
-  sums.add(static_cast<const T*>(job.input) +
-               in.offset(sample, multiplier.divide(at.channel), y.input, x.input),
-           static_cast<const T*>(job.weight) + taps.offset(0, at.channel, y.first, x.first),
-           {y.count, rows.dilation * in.row, taps.row},
-           {x.count, columns.dilation * in.column, taps.column});
-  sums.store(static_cast<T*>(job.output) + out.offset(sample, at.channel, at.row, at.column),
-             out.sample);
+  RunSums<T> sums(
+      Packed<T>::load(job.bias != nullptr, static_cast<const T*>(job.bias) + at.channel).get());
+#pragma unroll 1
+  for (int phase = 0; phase < min(rows.tap_step, rows.kernel); ++phase) {
+    const int64_t first = rows.position(row, phase);
+    sums.add(
+        static_cast<const T*>(job.input) +
+            in.offset(at.sample, job.by_multiplier.divide(at.channel), first, x.input),
+        static_cast<const T*>(job.weight) + taps.offset(0, at.channel, phase, x.first),
+        {taps_from(rows, phase), job.input_rows.spacing.value() * in.row, rows.tap_step * taps.row},
+        {x.count, columns.dilation * in.column, taps.column}, job.input_rows, first, rows.input);
+  }
+  sums.store(static_cast<T*>(job.output) + out.offset(at.sample, at.channel, row, at.column),
+             rows.output_step * out.row, job.output_rows.inside(row, rows.output));
 }
 
-template <class T, int kSamples>
+// A run of inputs lies under one phase at most, whose taps are taken from the last.
+template <class T>
 __global__ void __launch_bounds__(ImageGrid::kThreads)
-    general_input_gradient_kernel(Job job, ImageGrid grid, ImageStrides taps) {
+    general_input_gradient_kernel(const __grid_constant__ GeneralJob job, ImageGrid grid) {
   Pixel at;
   if (!grid.locate(at)) return;
   const Window &rows = job.problem.rows, &columns = job.problem.columns;
-  const ImageStrides &in = job.input_strides, &out = job.output_strides;
-  const int64_t sample = at.sample * kSamples, multiplier = job.problem.multiplier;
-  const Readers y = rows.readers_of(at.row), x = columns.readers_of(at.column);
+  const ImageStrides &in = job.input_strides, &out = job.output_strides, &taps = job.weight_strides;
+  const int64_t row = job.input_rows.first_of(at.row), multiplier = job.problem.multiplier;
+  const Readers y = rows.possible_readers_of(row), x = columns.readers_of(at.column);
+  const int64_t first = y.output - int64_t(y.count - 1) * rows.output_step;
 
-  SampleSums<T, kSamples> sums(0, job.problem.batch - sample, out.sample);
+  RunSums<T> sums(0);
 #pragma unroll 1
   for (int64_t c = at.channel * multiplier; c < (at.channel + 1) * multiplier; ++c) {
-    sums.add(static_cast<const T*>(job.grad_output) + out.offset(sample, c, y.output, x.output),
-             static_cast<const T*>(job.weight) + taps.offset(0, c, y.tap, x.tap),
-             {y.count, -rows.output_step * out.row, rows.tap_step * taps.row},
-             {x.count, -columns.output_step * out.column, columns.tap_step * taps.column});
+    sums.add(static_cast<const T*>(job.grad_output) + out.offset(at.sample, c, first, x.output),
+             static_cast<const T*>(job.weight) +
+                 taps.offset(0, c, y.tap + (y.count - 1) * rows.tap_step, x.tap),
+             {y.count, rows.output_step * out.row, -rows.tap_step * taps.row},
+             {x.count, -columns.output_step * out.column, columns.tap_step * taps.column},
+             job.output_rows, first, rows.output);
   }
-  sums.store(static_cast<T*>(job.grad_input) + in.offset(sample, at.channel, at.row, at.column),
-             in.sample);
-}
-
-// A block sums kTaps of the taps, and the bias. A work item is one output pixel of a few samples.
-template <class T>
-__global__ void __launch_bounds__(Team::kMaxThreads)
-    general_weight_sums_kernel(Job job, unsigned tap_chunks, Divisor by_rows, Divisor by_columns) {
-  using Real = Accumulator<T>;
-  constexpr int kTaps = Plan::kGeneralTaps;
-  __shared__ Real shared[(kTaps + 1) * kSumPitch];
-  const WindowProblem& problem = job.problem;
-  const Window &rows = problem.rows, &columns = problem.columns;
-  const ImageStrides &in = job.input_strides, &out = job.output_strides;
-  const Team& team = job.plan.team;
-  const Member me(team, blockIdx.x / tap_chunks);
-  const int first_tap = blockIdx.x % tap_chunks * kTaps;
-  const int taps = int(problem.taps()), samples = job.plan.samples;
-  const int64_t channel = me.first_slot + me.slot, input_channel = channel / problem.multiplier;
-
-  int down[kTaps], across[kTaps];  // from the window's corner
-#pragma unroll
-  for (int i = 0; i < kTaps; ++i) {
-    const int tap = min(first_tap + i, taps - 1);
-    down[i] = tap / columns.kernel * rows.dilation;
-    across[i] = tap % columns.kernel * columns.dilation;
-  }
-
-  Real sums[kTaps + 1] = {};
-  const int64_t items = channel < problem.output_channels()
-                            ? ceil_div(problem.batch, samples) * rows.output * columns.output
-                            : 0;
-#pragma unroll 1
-  for (int64_t item = me.part * team.workers + me.worker; item < items;
-       item += team.parts * team.workers) {
-    int64_t sample = item;
-    const int64_t column = by_columns.take_digit(sample), row = by_rows.take_digit(sample);
-    sample *= samples;
-    const int64_t top = rows.position(row, 0), left = columns.position(column, 0);
-    const T* x = static_cast<const T*>(job.input) + in.offset(sample, input_channel, top, left);
-    const T* dy = static_cast<const T*>(job.grad_output) + out.offset(sample, channel, row, column);
-    unsigned inside = 0;
-#pragma unroll
-    for (int i = 0; i < kTaps; ++i) {
-      inside |= unsigned(uint64_t(top + down[i]) < uint64_t(rows.input) &&
-                         uint64_t(left + across[i]) < uint64_t(columns.input))
-                << i;
-    }
-#pragma unroll 1
-    for (int n = 0; n < samples && sample + n < problem.batch; ++n) {
-      Packed<T> values[kTaps];
-#pragma unroll
-      for (int i = 0; i < kTaps; ++i) {
-        values[i] =
-            Packed<T>::load(inside & 1u << i, x + (down[i] * in.row + across[i] * in.column));
-      }
-      const Real gradient = Real(*dy);
-#pragma unroll
-      for (int i = 0; i < kTaps; ++i) sums[i] += gradient * values[i].get();
-      sums[kTaps] += gradient;
-      x += in.sample;
-      dy += out.sample;
-    }
-  }
-
-  sum_over_workers<kTaps + 1>(team, sums, shared, [&](int slot, int i, Real sum) {
-    const bool is_bias = i == kTaps;
-    if (me.first_slot + slot >= problem.output_channels()) return;
-    if (is_bias ? first_tap != 0 : first_tap + i >= taps) return;
-    const int64_t line = me.part * problem.output_channels() + me.first_slot + slot;
-    static_cast<Real*>(job.sums)[line * (taps + 1) + (is_bias ? taps : first_tap + i)] = sum;
-  });
+  sums.store(static_cast<T*>(job.grad_input) + in.offset(at.sample, at.channel, row, at.column),
+             job.input_rows.spacing.value() * in.row, job.input_rows.inside(row, rows.input));
 }
 
 }  // namespace
 
-void general_forward(const Job& job, cudaStream_t stream) {
+void general_forward(const Job& given, cudaStream_t stream) {
+  const GeneralJob job(given);
   const WindowProblem& problem = job.problem;
-  const ImageGrid grid({ceil_div(problem.batch, job.plan.samples), problem.output_channels(),
-                        problem.rows.output, problem.columns.output},
-                       problem.output_channels_last);
-  with_dtype(problem.dtype, [&]<class T>() {
-    launch(job.plan.samples == 1 ? general_forward_kernel<T, 1> : general_forward_kernel<T, 4>,
-           grid.launch(stream), job, grid, weight_strides(problem), Divisor(problem.multiplier));
-  });
+  const ImageGrid grid(
+      {problem.batch, problem.output_channels(),
+       GeneralShape::runs(problem.rows.output, problem.rows.output_step), problem.columns.output},
+      problem.output_channels_last);
+  with_dtype(problem.dtype,
+             [&]<class T>() { launch(general_forward_kernel<T>, grid.launch(stream), job, grid); });
 }
 
-void general_input_gradient(const Job& job, cudaStream_t stream) {
+void general_input_gradient(const Job& given, cudaStream_t stream) {
+  const GeneralJob job(given);
   const WindowProblem& problem = job.problem;
-  const ImageGrid grid({ceil_div(problem.batch, job.plan.samples), problem.channels,
-                        problem.rows.input, problem.columns.input},
+  const ImageGrid grid({problem.batch, problem.channels,
+                        GeneralShape::runs(problem.rows.input, job.input_rows.spacing.value()),
+                        problem.columns.input},
                        problem.output_channels_last);
   with_dtype(problem.dtype, [&]<class T>() {
-    launch(job.plan.samples == 1 ? general_input_gradient_kernel<T, 1>
-                                 : general_input_gradient_kernel<T, 4>,
-           grid.launch(stream), job, grid, weight_strides(problem));
-  });
-}
-
-void general_weight_sums(const Job& job, cudaStream_t stream) {
-  const WindowProblem& problem = job.problem;
-  const int64_t tap_chunks = ceil_div(problem.taps(), Plan::kGeneralTaps);
-  with_dtype(problem.dtype, [&]<class T>() {
-    launch(general_weight_sums_kernel<T>, team_launch(job.plan.team, tap_chunks, stream), job,
-           unsigned(tap_chunks), Divisor(problem.rows.output), Divisor(problem.columns.output));
+    launch(general_input_gradient_kernel<T>, grid.launch(stream), job, grid);
   });
 }
 

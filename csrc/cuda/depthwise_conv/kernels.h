@@ -23,9 +23,11 @@ struct Job {
   void* sums = nullptr;        // (sum_parts, C M, taps + 1) accumulators, the bias's last; or null
 };
 
-// The general kernels read a weight for each tap, so neighbouring channels' should be neighbours.
+// The general kernels read a weight for each tap, so neighbouring channels' should be neighbours,
+// if the work is worth the launch that transposes them.
 inline bool wants_transposed_weight(const WindowProblem& problem) {
-  return problem.output_channels_last && problem.output_channels() * problem.taps() > 512;
+  const int64_t outputs = problem.batch * problem.output_strides().sample;
+  return problem.output_channels_last && outputs > (8 << 20) / problem.taps();
 }
 
 void general_forward(const Job& job, cudaStream_t stream);
@@ -34,6 +36,9 @@ void general_weight_sums(const Job& job, cudaStream_t stream);
 
 void lines_forward(const Job& job, cudaStream_t stream);
 void lines_backward(const Job& job, cudaStream_t stream);
+
+void matrix_forward(const Job& job, cudaStream_t stream);
+void matrix_backward(const Job& job, cudaStream_t stream);
 
 void rolling_forward(const Job& job, cudaStream_t stream);
 void rolling_backward(const Job& job, cudaStream_t stream);

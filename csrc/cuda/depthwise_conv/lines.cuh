@@ -194,7 +194,7 @@ struct Segment {
   template <class T, class Real>
   __device__ void load_weights(const Job& job, Real* tiles, bool flipped) const {
     const int taps = job.problem.columns.kernel, stride = job.problem.columns.stride;
-#pragma unroll 4
+#pragma unroll 8
     for (int i = threadIdx.x; i < kTileChannels * taps; i += blockDim.x) {
       const int row = i / taps, own = i - row * taps;
       const int64_t from = output_channel_of(job, min(row, channels - 1)) * taps + own;

@@ -11,12 +11,12 @@ namespace {
 
 constexpr const char* kOp = "depthwise_conv";
 
-// Plans the pass and makes its operands dense. Only the lines kernels take two layouts at once.
+// Plans the pass and makes its operands dense. Only the tuned 1-d kernels take two layouts at once.
 Job prepare(args::ConvCall& call, Pass pass) {
   Request request{call.problem, pass, 16, device_limits(), plan_overrides(kOp)};
   WindowProblem& problem = request.problem;
   if (problem.input_channels_last != problem.output_channels_last &&
-      make_plan(request).strategy != Strategy::kLines) {
+      (!problem.rows.is_trivial() || make_plan(request).strategy == Strategy::kGeneral)) {
     problem.input_channels_last = problem.output_channels_last =
         pass == Pass::kForward ? problem.output_channels_last : problem.input_channels_last;
   }
@@ -57,6 +57,8 @@ void forward(args::ConvCall& call) {
   const Job job = prepare(call, Pass::kForward);
   if (job.plan.strategy == Strategy::kGeneral) {
     run_general(general_forward, job, call.weight, stream);
+  } else if (job.plan.strategy == Strategy::kMatrix) {
+    matrix_forward(job, stream);
   } else {
     (job.plan.strategy == Strategy::kLines ? lines_forward : rolling_forward)(job, stream);
   }
@@ -82,6 +84,8 @@ void backward(args::ConvCall& call) {
   if (job.sums == nullptr && job.grad_input == nullptr) return;
   if (strategy == Strategy::kGeneral) {
     general_weight_sums(job, stream);
+  } else if (strategy == Strategy::kMatrix) {
+    matrix_backward(job, stream);
   } else {
     (strategy == Strategy::kLines ? lines_backward : rolling_backward)(job, stream);
   }

@@ -7,48 +7,71 @@ namespace {
 
 Plan plan_general(const Request& request) {
   const WindowProblem& problem = request.problem;
-  const int64_t pixels = problem.rows.output * problem.columns.output;
-  const int64_t full_device = int64_t{request.device.multiprocessors} * 1024;  // threads
-  const bool is_large = problem.batch * problem.output_channels() * pixels >= 2 * full_device;
+  const bool is_line = problem.rows.is_trivial();
+  const Window &rows = is_line ? problem.columns : problem.rows,
+               &columns = is_line ? problem.rows : problem.columns;
   Plan plan;
-  const int64_t samples = problem.batch >= 3 && is_large ? 4 : 1;
-  plan.samples = request.overrides.value_or("samples", samples) > 1 ? 4 : 1;
+  GeneralShape& shape = plan.general;
+  shape.patches = std::min(rows.tap_step, rows.kernel) *
+                  static_cast<int>(ceil_div(ceil_div(int64_t{rows.kernel}, rows.tap_step),
+                                            GeneralShape::kTaps)) *
+                  ceil_div(columns.kernel, GeneralShape::kColumns);
+  const int64_t runs = GeneralShape::runs(rows.output, rows.output_step) * columns.output;
+  const int64_t wanted = int64_t{request.device.multiprocessors} * 2048;  // threads
+  const int64_t spare =
+      problem.batch * problem.output_channels() * runs / ceil_div(wanted, shape.patches);
+  const int64_t samples = request.overrides.value_or("samples", std::min(spare, problem.batch));
+  shape.samples = static_cast<int>(std::clamp<int64_t>(samples, 1, 8));
+  shape.items = ceil_div(problem.batch, shape.samples) * runs;
 
-  const int64_t items = ceil_div(problem.batch, plan.samples) * pixels;
-  Team& team = plan.team = choose_team(request, 1, items);
-  const int64_t threads_a_part =
-      team.groups * ceil_div(problem.taps(), Plan::kGeneralTaps) * Team::kMaxThreads;
-  team.parts = std::min(ceil_div(2 * full_device, threads_a_part), ceil_div(items, team.workers));
+  Team& team = plan.team = choose_team(request, 1, shape.items, /*is_memory_bound=*/true);
+  const int64_t turns = ceil_div(shape.items, team.workers);
+  const int64_t parts = ceil_div(2 * wanted, team.groups * shape.patches * Team::kThreads);
   plan.sum_parts = team.parts =
-      std::max<int64_t>(1, request.overrides.value_or("parts", team.parts));
+      std::clamp<int64_t>(request.overrides.value_or("parts", parts), 1, turns);
   return plan;
+}
+
+// The share of the best speed that blocks reach when each takes `bytes` of every pixel. Blocks
+// drift apart, so a cache line that two of them share is often fetched twice: on an H100, a 3 x 3
+// kernel took 399, 305 and 271 us with 32, 64 and 96 bytes.
+double locality(int64_t bytes, int64_t pixel_bytes, bool is_memory_bound) {
+  if (bytes == pixel_bytes) return 1;
+  const int64_t aligned = std::gcd(std::gcd(bytes, pixel_bytes), int64_t{128});
+  const auto size = static_cast<double>(bytes);
+  const double wasted = is_memory_bound ? static_cast<double>(128 - aligned) / 5 : 0;
+  return size / (size + wasted + (aligned < 32 ? 16 : 0));
 }
 
 }  // namespace
 
-Team choose_team(const Request& request, int channels_per_slot, int64_t items) {
-  constexpr int kSectorBytes = 32;
+Team choose_team(const Request& request, int channels_per_slot, int64_t items,
+                 bool is_memory_bound) {
+  const bool channels_last = request.problem.output_channels_last;
   const int64_t all_slots = request.problem.output_channels() / channels_per_slot;
-  const int slot_bytes = channels_per_slot * size_of(request.problem.dtype);
+  const int64_t slot_bytes = int64_t{channels_per_slot} * size_of(request.problem.dtype);
   const int64_t forced = request.overrides.value_or("slots", 0);
+  constexpr double kGain =
+      1.025;  // that more slots must bring: few mean few weights and sums a block
   Team best;
   double best_score = -1;
-  for (int slots = 1; slots <= std::min<int64_t>(all_slots, Team::kMaxThreads); ++slots) {
-    const Team team{slots, static_cast<int>(std::min<int64_t>(Team::kMaxThreads / slots, items)),
-                    ceil_div(all_slots, slots), 1, request.problem.output_channels_last};
-    if (slots == forced) return team;
-    // The share of threads that have work, less a charge for short runs of memory.
-    double score = static_cast<double>(all_slots * items) /
-                   static_cast<double>(team.groups * ceil_div(items, team.workers));
-    if (team.channels_last && slots < all_slots) {
-      const int bytes = slots * slot_bytes;
-      score *= (bytes % kSectorBytes == 0 ? 1 : 0.5) * std::min(bytes, 128) /
-               (std::min(bytes, 128) + 8.0) * (136.0 / 128);
-    }
-    if (score > best_score * 1.02) {
+  for (int slots = 1; slots <= std::min<int64_t>(all_slots, Team::kThreads); ++slots) {
+    const bool is_candidate =
+        !channels_last || slots == all_slots || (slots * slot_bytes & 15) == 0;
+    if (forced > 0 && forced <= all_slots ? slots != forced : !is_candidate) continue;
+    const Team team{slots, static_cast<int>(std::min<int64_t>(Team::kThreads / slots, items)),
+                    ceil_div(all_slots, slots), 1, channels_last};
+
+    const int64_t lanes =
+        team.groups * ceil_div(items, team.workers) * round_up(slots * team.workers, 32);
+    double score = static_cast<double>(all_slots * items) / static_cast<double>(lanes);
+    if (channels_last)
+      score *= locality(slots * slot_bytes, all_slots * slot_bytes, is_memory_bound);
+    if (score > best_score * kGain) {
       best = team;
       best_score = score;
     }
+    if (best_score * kGain >= 1) break;
   }
   return best;
 }
@@ -77,7 +100,8 @@ bool has_small_coordinates(const WindowProblem& problem) {
 
 Plan make_plan(const Request& request) {
   std::optional<Plan> plan;
-  if (request.overrides.allows("lines")) plan = plan_lines(request);
+  if (request.overrides.allows("matrix")) plan = plan_matrix(request);
+  if (!plan && request.overrides.allows("lines")) plan = plan_lines(request);
   if (!plan && request.overrides.allows("rolling")) plan = plan_rolling(request);
   return plan ? *plan : plan_general(request);
 }
@@ -87,10 +111,11 @@ std::string Plan::describe() const {
     return std::string(" ") + name + "=" + std::to_string(value);
   };
   const std::string parts = field("parts", team.parts);
+  if (strategy == Strategy::kMatrix) return "matrix" + field("steps", matrix.steps) + parts;
   if (strategy == Strategy::kLines) return "lines" + field("warps", tiles.warps) + parts;
   const std::string block = field("slots", team.slots) + field("workers", team.workers) + parts;
-  if (strategy == Strategy::kGeneral) return "general" + field("samples", samples) + block;
-  return "rolling" + field("access", static_cast<int>(shape.access)) + field("bands", rows.pieces) +
+  if (strategy == Strategy::kGeneral) return "general" + field("samples", general.samples) + block;
+  return "rolling" + field("access", static_cast<int>(shape.access)) + field("share", share) +
          block;
 }
 

@@ -2,6 +2,7 @@
 // strategies.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -13,13 +14,13 @@
 
 namespace seqfuse::cuda::depthwise_conv {
 
-enum class Strategy : uint8_t { kGeneral, kLines, kRolling };
+enum class Strategy : uint8_t { kGeneral, kLines, kMatrix, kRolling };
 enum class Pass : uint8_t { kForward, kBackward };
 
 // How blocks share the work. A block has `slots` x `workers` threads, and a slot is one or two
 // channels. The workers of `parts` blocks take a channel's work items in turn.
 struct Team {
-  static constexpr int kMaxThreads = 128;
+  static constexpr int kThreads = 128;  // at most
 
   int slots = 1;
   int workers = 1;
@@ -43,7 +44,7 @@ struct Cut {
 };
 
 // What one load of a rolling kernel holds.
-enum class Access : uint8_t { kScalar, kChannelPair, kColumns };
+enum class Access : uint8_t { kScalar, kChannelPair, kColumns, kColumnPair };
 
 // The compile-time choices of a rolling kernel.
 struct RollingShape {
@@ -60,16 +61,17 @@ struct RollingShape {
     return kernel > 3 && stride == 1 && access == Access::kScalar ? 7 : 4;
   }
 
-  // The most blocks a multiprocessor holds without spilling registers.
-  constexpr int resident_blocks() const {
-    if (kernel > 3) return (pass == Pass::kForward ? 4 : 3) - (kernel == 7 ? 1 : 0);
-    return (pass == Pass::kForward ? 8 - stride : 5) - (channels() - 1);
+  // The most that a multiprocessor holds without spilling registers.
+  constexpr int resident_threads(int element_bytes) const {
+    int blocks = pass == Pass::kForward ? 8 - stride : 5;
+    if (kernel > 3) blocks = (pass == Pass::kForward ? 4 : 3) - (kernel == 7 ? 1 : 0);
+    return Team::kThreads * (element_bytes == 8 ? blocks / 2 : blocks - (channels() - 1));
   }
 
   constexpr bool is_built(int element_bytes) const {
-    if (access == Access::kChannelPair) return kernel == 3 && element_bytes == 2;
     if (element_bytes == 8) return kernel == 3 && access == Access::kScalar;
-    return access == Access::kScalar || kernel == 3 || stride == 1;
+    if (access == Access::kChannelPair) return kernel == 3 && element_bytes == 2;
+    return access == Access::kScalar || stride == 1 || (kernel == 3 && access == Access::kColumns);
   }
 };
 
@@ -85,16 +87,52 @@ struct LineTiles {
   int shared_bytes = 0;
 };
 
-struct Plan {
-  static constexpr int kGeneralTaps = 9;  // weight gradients that one thread sums
+// The compile-time choices of a tensor-core kernel.
+struct MatrixShape {
+  static constexpr int kChannels = 32, kCells = 256, kWarps = 16;
+  static constexpr std::array kStepChoices{1, 3, 6, 9};
 
+  int steps = 1;  // serves a dilated kernel that spans up to 16 * steps - 7
+  Pass pass = Pass::kForward;
+
+  constexpr int resident_blocks() const { return pass == Pass::kForward ? 2 : 1; }
+  constexpr int band_words() const { return 16 * steps + 8; }
+  constexpr int line_columns() const { return kCells + 16 * steps; }
+  static constexpr int tile_elements(int columns) { return kChannels * (columns + 2); }
+
+  constexpr int shared_bytes() const {
+    const int tiles =
+        tile_elements(line_columns()) + tile_elements(kCells) * (pass == Pass::kForward ? 1 : 2);
+    return 4 * kChannels * band_words() + 2 * tiles;
+  }
+};
+
+// How the general kernels cut the work; see general.cuh.
+struct GeneralShape {
+  static constexpr int kRun = 8;      // results of a thread
+  static constexpr int kTaps = 4;     // rows of taps that it takes at once
+  static constexpr int kColumns = 3;  // of a patch of the weight's gradient
+
+  int patches = 1;
+  int samples = 1;  // of a work item
+  int64_t items = 1;
+
+  // That cover `length` rows, when the rows of a run are `spacing` apart.
+  static constexpr int64_t runs(int64_t length, int64_t spacing) {
+    return spacing >= length ? length : ceil_div(ceil_div(length, spacing), kRun) * spacing;
+  }
+};
+
+struct Plan {
   Strategy strategy = Strategy::kGeneral;
   Team team;
-  Cut rows, columns;      // rolling; lines has columns only
-  RollingShape shape;     // rolling
-  int prefetch = 0;       // how far ahead L2 is filled: steps for rolling, samples for lines
-  LineTiles tiles;        // lines
-  int samples = 1;        // general: how many a thread takes at once
+  Cut rows, columns;   // rolling; lines and matrix have columns only
+  RollingShape shape;  // rolling
+  int share = 0;       // rolling: a part's rows, of its workers' strips laid end to end
+  int prefetch = 0;    // how far ahead L2 is filled: steps for rolling, samples for lines
+  LineTiles tiles;     // lines
+  MatrixShape matrix;
+  GeneralShape general;
   int64_t sum_parts = 0;  // the partial sums of each weight's gradient
 
   std::string describe() const;
@@ -113,9 +151,11 @@ struct Request {
 Plan make_plan(const Request& request);
 
 // The parts of make_plan.
+std::optional<Plan> plan_matrix(const Request& request);
 std::optional<Plan> plan_lines(const Request& request);
 std::optional<Plan> plan_rolling(const Request& request);
-Team choose_team(const Request& request, int channels_per_slot, int64_t items);
+Team choose_team(const Request& request, int channels_per_slot, int64_t items,
+                 bool is_memory_bound);
 Cut cut_cells(int64_t first, int64_t end, int64_t length, int dilation);
 bool has_small_coordinates(const WindowProblem& problem);
 

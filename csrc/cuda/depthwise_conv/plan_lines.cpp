@@ -48,6 +48,9 @@ Cut cut_line(const Request& request, const LineTiles& tiles) {
 // Whether the tiles are filled, and read from memory, well enough to beat the general kernels.
 bool is_worthwhile(const WindowProblem& problem) {
   const Window& axis = problem.columns;
+  const int64_t tiles = problem.batch * ceil_div(problem.channels, LineTiles::kChannels) *
+                        problem.multiplier * ceil_div(axis.output, 8 * kRun * axis.dilation);
+  if (tiles <= 256 / axis.dilation) return true;  // The GPU has room to waste.
   if (problem.channels < 8 || axis.output < int64_t{kRun} * axis.dilation) return false;
   const bool channels_last = problem.input_channels_last && problem.output_channels_last;
   return channels_last || 2 * axis.dilation <= axis.kernel + 1;
@@ -95,8 +98,11 @@ std::optional<Plan> plan_lines(const Request& request) {
       const int64_t parts = ceil_div(problem.batch, turns);
       const int64_t blocks = ceil_div(parts * blocks_a_part, request.device.multiprocessors);
       // Warps on a multiprocessor share it; each round of resident blocks also waits for memory.
-      const int64_t load = blocks * warps + 8 * ceil_div(blocks, resident);
+      const int64_t load =
+          blocks * (warps + round_up(warps, 4)) / 2 + 8 * ceil_div(blocks, resident);
       double cost = static_cast<double>(load) * (static_cast<double>(turns) * sample + 20);
+      // A block's threads share the chores of loading its weights and writing its sums.
+      cost += 80.0 * axis.kernel / warps * static_cast<double>(ceil_div(blocks, resident));
       if (warps == forced_warps) cost *= 1e-6;
       if (cost >= best_cost) continue;
       team.parts =

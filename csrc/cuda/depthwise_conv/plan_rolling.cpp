@@ -12,25 +12,30 @@ bool is_tuned(const Window& axis, const Window& other) {
          (axis.stride == 1 || (axis.stride == 2 && axis.dilation == 1));
 }
 
-Access choose_access(const Request& request, RollingShape shape) {
+bool allows(const Request& request, const RollingShape& shape) {
   const WindowProblem& problem = request.problem;
-  const int bytes = size_of(problem.dtype);
-  shape.access = problem.input_channels_last ? Access::kChannelPair : Access::kColumns;
-  if (!shape.is_built(bytes) || request.overrides.value_or("access", 1) == 0) {
-    return Access::kScalar;
-  }
   const Window& axis = problem.columns;
-  const bool fits = problem.input_channels_last
-                        ? problem.channels % 2 == 0 && problem.multiplier == 1
-                        : axis.dilation == 1 && axis.padding == axis.kernel / 2 &&
-                              axis.output % shape.cells() == 0 &&
-                              axis.input == axis.output * axis.stride;
-  return fits && request.alignment >= 16 ? shape.access : Access::kScalar;
+  if (!shape.is_built(size_of(problem.dtype)) || request.alignment < 16) return false;
+  if (shape.access == Access::kChannelPair) {
+    return problem.input_channels_last && problem.channels % 2 == 0 && problem.multiplier == 1;
+  }
+  return !problem.input_channels_last && axis.dilation == 1 && axis.padding == axis.kernel / 2 &&
+         axis.input == axis.output * axis.stride &&
+         axis.output % (shape.access == Access::kColumns ? shape.cells() : 2) == 0;
+}
+
+Access choose_access(const Request& request, RollingShape shape) {
+  if (request.overrides.value_or("access", 1) == 0) return Access::kScalar;
+  for (const Access access : {Access::kChannelPair, Access::kColumns, Access::kColumnPair}) {
+    shape.access = access;
+    if (allows(request, shape)) return access;
+  }
+  return Access::kScalar;
 }
 
 // Forward, the cells are the outputs. Backward they must also cover every input, and cell c starts
 // at the middle tap of window c.
-Cut cut_axis(const Window& axis, Pass pass, int64_t pieces, int64_t length) {
+Cut cut_axis(const Window& axis, Pass pass, std::optional<int64_t> length) {
   int64_t first = 0;
   int64_t end = axis.output;
   if (pass == Pass::kBackward) {
@@ -38,33 +43,44 @@ Cut cut_axis(const Window& axis, Pass pass, int64_t pieces, int64_t length) {
     first = std::min(first, floor_div(-origin, axis.stride));
     end = std::max(end, -floor_div(origin - axis.input, axis.stride));
   }
-  if (length == 0) length = ceil_div(ceil_div(end - first, axis.dilation), pieces);
-  return cut_cells(first, end, length, axis.dilation);
+  return cut_cells(first, end, length.value_or(ceil_div(end - first, axis.dilation)),
+                   axis.dilation);
 }
 
-// Fills in the team for `plan.rows`, and estimates the time in steps of a full device.
-double assign_work(const Request& request, Plan& plan) {
-  const int64_t items = request.problem.batch * plan.rows.pieces * plan.columns.pieces;
-  Team& team = plan.team = choose_team(request, plan.shape.channels(), items);
-  const int64_t resident = int64_t{request.device.multiprocessors} * plan.shape.resident_blocks();
-  const int64_t turns = ceil_div(items, team.workers);
-  const int halo = (plan.shape.kernel - 1) / plan.shape.stride;
-  const int64_t waves = request.overrides.value_or("waves", 4);
-  double best = std::numeric_limits<double>::max();
-  for (int64_t wave = 1; wave <= waves; ++wave) {
-    const int64_t most_parts = std::clamp<int64_t>(wave * resident / team.groups, 1, turns);
-    const int64_t turns_each = ceil_div(turns, most_parts);
-    const int64_t parts = ceil_div(turns, turns_each);
-    // A block spends about three steps on its weights and sums, and one on starting each item.
-    const auto steps = static_cast<double>(ceil_div(parts * team.groups, resident) *
-                                           (3 + turns_each * (1 + halo + plan.rows.length)));
-    if (steps < best) {
-      best = steps;
-      team.parts = parts;
+// Each part takes so many of the `turns` x `rows` that a team's workers have to walk. Every cut
+// costs the rows around it again, and every part about three steps for its weights and sums.
+int64_t choose_share(const Request& request, const Plan& plan, int64_t turns) {
+  const RollingShape& shape = plan.shape;
+  const int64_t rows = plan.rows.length, all = turns * rows;
+  const int64_t resident = int64_t{request.device.multiprocessors} *
+                           (shape.resident_threads(size_of(request.problem.dtype)) /
+                            round_up(plan.team.slots * plan.team.workers, 32));
+  const int64_t halo = (shape.kernel - 1) / shape.stride;
+  int64_t best = all;
+  int64_t best_steps = std::numeric_limits<int64_t>::max();
+  for (int64_t wave = 1; wave <= 4; ++wave) {
+    const int64_t parts = std::max<int64_t>(1, wave * resident / plan.team.groups);
+    const int64_t even = std::max(ceil_div(all, parts), halo / 2 + 1);
+    const int64_t aligned = even >= rows ? round_up(even, rows) : ceil_div(rows, rows / even);
+    for (const int64_t share : {aligned, even}) {
+      const int64_t strips =
+          ceil_div(share, rows) + (share % rows == 0 || rows % share == 0 ? 0 : 1);
+      const int64_t steps = ceil_div(ceil_div(all, share) * plan.team.groups, resident) *
+                            (3 + share + strips * (1 + halo / 2));
+      if (steps < best_steps) {
+        best = share;
+        best_steps = steps;
+      }
     }
   }
-  team.parts = std::clamp<int64_t>(request.overrides.value_or("parts", team.parts), 1, turns);
-  return best;
+  // Bound by memory, short blocks are better: they stay in step, and so share cache lines. Their
+  // last wave must be full, because a block takes as long alone as among others.
+  const int64_t band = shape.pass == Pass::kForward ? 14 : 28;
+  const int64_t waves =
+      request.overrides.value_or("waves", ceil_div(all * plan.team.groups, band * resident));
+  if (shape.kernel == 3 && best > band)
+    best = ceil_div(all, std::max<int64_t>(1, waves * resident / plan.team.groups));
+  return std::clamp<int64_t>(request.overrides.value_or("share", best), 1, all);
 }
 
 }  // namespace
@@ -79,25 +95,20 @@ std::optional<Plan> plan_rolling(const Request& request) {
   plan.shape = {rows.kernel, rows.stride, Access::kScalar, request.pass};
   if (!plan.shape.is_built(size_of(problem.dtype))) return std::nullopt;
   plan.shape.access = choose_access(request, plan.shape);
-  plan.columns = cut_axis(problem.columns, request.pass, 0, plan.shape.cells());
-  plan.prefetch = static_cast<int>(std::min<int64_t>(request.overrides.value_or("prefetch", 2), 6));
+  plan.rows = cut_axis(rows, request.pass, std::nullopt);
+  plan.columns = cut_axis(problem.columns, request.pass, plan.shape.cells());
+  // Further ahead, lines are evicted before their use.
+  const int ahead = 1;
+  plan.prefetch =
+      static_cast<int>(std::min<int64_t>(request.overrides.value_or("prefetch", ahead), 6));
 
-  // More bands even out the load, but each reads the rows around it again.
-  const int64_t forced_bands = request.overrides.value_or("bands", 0);
-  std::optional<Plan> best;
-  double best_steps = std::numeric_limits<double>::max();
-  for (int64_t bands = 1; plan.rows.length > 2 || bands == 1; bands += ceil_div(bands, 3)) {
-    plan.rows = cut_axis(rows, request.pass, forced_bands > 0 ? forced_bands : bands, 0);
-    if (int64_t{plan.rows.pieces} * plan.columns.pieces > (1 << 30) / problem.batch) break;
-    const double steps = assign_work(request, plan);
-    plan.sum_parts = plan.team.parts;
-    if (steps < best_steps) {
-      best = plan;
-      best_steps = steps;
-    }
-    if (forced_bands > 0) break;
-  }
-  return best;
+  const int64_t strips = int64_t{plan.rows.pieces} * plan.columns.pieces;  // of a plane
+  if (strips > (1 << 30) / problem.batch / plan.rows.length) return std::nullopt;
+  plan.team = choose_team(request, plan.shape.channels(), problem.batch * strips, rows.kernel == 3);
+  const int64_t turns = ceil_div(problem.batch * strips, plan.team.workers);
+  plan.share = static_cast<int>(choose_share(request, plan, turns));
+  plan.sum_parts = plan.team.parts = ceil_div(turns * plan.rows.length, plan.share);
+  return plan;
 }
 
 }  // namespace seqfuse::cuda::depthwise_conv

@@ -11,7 +11,9 @@ namespace seqfuse::cuda::depthwise_conv {
 template <class T, Access kAccess, int kOwn, int kBefore = 0, int kAfter = 0>
 struct StripRow {
   static constexpr int kChannels = RollingShape{.access = kAccess}.channels();
-  static constexpr int kChunkColumns = kAccess == Access::kColumns ? kOwn : 1;
+  static constexpr int kChunkColumns = kAccess == Access::kColumns      ? kOwn
+                                       : kAccess == Access::kColumnPair ? 2
+                                                                        : 1;
   static constexpr int kChunksBefore = ceil_div(kBefore, kChunkColumns);
   static constexpr int kChunks = kChunksBefore + ceil_div(kOwn + kAfter, kChunkColumns);
   static constexpr int kOwnChunks = kOwn / kChunkColumns;
@@ -36,7 +38,7 @@ struct StripRow {
   // The next chunk, when columns are `step` bytes apart.
   template <class Element>
   __device__ static Element* after(Element* chunk, int64_t step) {
-    return kAccess == Access::kColumns ? chunk + kChunkColumns : step_by(chunk, step);
+    return kChunkColumns > 1 ? chunk + kChunkColumns : step_by(chunk, step);
   }
 
   __device__ void load(const T* from, int64_t step, unsigned bits) {
@@ -142,15 +144,14 @@ struct RollingJob : Job {
 struct Strip {
   int sample, row, column, cells;
 
-  __device__ Strip(const Job& job, unsigned item) {
+  // Rows [first, end) of strip number `item`.
+  __device__ Strip(const Job& job, unsigned item, int first, int end) {
     const Cut &rows = job.plan.rows, &columns = job.plan.columns;
     column = columns.first_cell(item % columns.pieces, job.problem.columns);
     item /= columns.pieces;
-    row = rows.first_cell(item % rows.pieces, job.problem.rows);
+    row = rows.first + item % rows.pieces + first * job.problem.rows.dilation;
     sample = item / rows.pieces;
-    const Window& axis = job.problem.rows;
-    const int left = max(0, rows.first + rows.count - row + axis.dilation - 1);
-    cells = min(rows.length, int(axis.by_dilation.divide(left)));
+    cells = end - first;
   }
 };
 
@@ -178,10 +179,12 @@ __device__ void for_each_strip(const Job& job, const Member& me, int64_t channel
   if (channel >= job.problem.output_channels()) return;
   const Plan& plan = job.plan;
   const unsigned items = unsigned(job.problem.batch) * plan.rows.pieces * plan.columns.pieces;
+  const int rows = plan.rows.length, start = int(me.part) * plan.share;
+  unsigned item = start / rows * plan.team.workers + me.worker;
 #pragma unroll 1
-  for (unsigned item = unsigned(me.part) * plan.team.workers + me.worker; item < items;
-       item += unsigned(plan.team.parts) * plan.team.workers) {
-    body(Strip(job, item));
+  for (int first = start % rows, end = first + plan.share; end > 0 && item < items;
+       first = 0, end -= rows, item += plan.team.workers) {
+    body(Strip(job, item, first, min(end, rows)));
   }
 }
 
@@ -208,7 +211,7 @@ void launch_rolling(const Job& job, cudaStream_t stream) {
                     team_launch(job.plan.team, 1, stream), RollingJob(job));
     }
   }
-  if constexpr (kAccess < 2) {
+  if constexpr (kAccess < 3) {
     launch_rolling<Kernels, T, kKernel, kStride, kAccess + 1>(job, stream);
   } else if constexpr (kStride < 2) {
     launch_rolling<Kernels, T, kKernel, 2>(job, stream);

@@ -120,9 +120,8 @@ struct BackwardStrip {
 };
 
 template <class T, int K, int S, Access kAccess>
-__global__ void __launch_bounds__(Team::kMaxThreads,
-                                  BackwardStrip<T, K, S, kAccess>::kShape.resident_blocks() /
-                                      (sizeof(T) == 8 ? 2 : 1))
+__global__ void __launch_bounds__(
+    BackwardStrip<T, K, S, kAccess>::kShape.resident_threads(sizeof(T)), 1)
     rolling_backward_kernel(const __grid_constant__ RollingJob job) {
   using Thread = BackwardStrip<T, K, S, kAccess>;
   using Real = Accumulator<T>;

@@ -79,13 +79,12 @@ struct ForwardStrip {
 };
 
 template <class T, int K, int S, Access kAccess>
-__global__ void __launch_bounds__(Team::kMaxThreads,
-                                  ForwardStrip<T, K, S, kAccess>::kShape.resident_blocks() /
-                                      (sizeof(T) == 8 ? 2 : 1))
+__global__ void __launch_bounds__(
+    ForwardStrip<T, K, S, kAccess>::kShape.resident_threads(sizeof(T)), 1)
     rolling_forward_kernel(const __grid_constant__ RollingJob job) {
   using Thread = ForwardStrip<T, K, S, kAccess>;
   using Real = Accumulator<T>;
-  __shared__ Real shared[Team::kMaxThreads * Thread::kChannels * K * K];
+  __shared__ Real shared[Team::kThreads * Thread::kChannels * K * K];
   const Member me(job.plan.team, blockIdx.x);
   const int64_t channel = (me.first_slot + me.slot) * Thread::kChannels;
   const bool has_bias = job.bias && channel < job.problem.output_channels();

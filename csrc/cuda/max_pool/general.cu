@@ -6,25 +6,31 @@ namespace seqfuse::cuda::max_pool {
 namespace {
 
 // A thread's planes: kLoads samples, and in each kWidth neighbouring channels.
-template <class T, bool kIsVector>
+template <class T, Strategy kStrategy, bool kIsForward>
 struct Planes {
-  static constexpr int kLoads = kIsVector ? 1 : 4;
+  static constexpr bool kIsVector = kStrategy == Strategy::kVector;
+  // Forward, several taps are in flight at once. Backward mostly the samples are.
+  static constexpr int kLoads = kStrategy == Strategy::kSingle ? 1
+                                : kIsVector                    ? (kIsForward ? 1 : 4)
+                                                               : (kIsForward ? 4 : 8);
+  static constexpr int kTapsAtOnce = kIsForward || kLoads == 1 ? 3 : 1;
   static constexpr int kWidth = kIsVector ? kVectorBytes / sizeof(T) : 1;
   static constexpr int kCount = kLoads * kWidth;
 
   Pixel at;
   int samples;  // that exist
 
-  static ImageGrid grid(const WindowProblem& problem, int64_t rows, int64_t columns) {
-    return {{ceil_div(problem.batch, kLoads), problem.channels / kWidth, rows, columns},
+  static ImageGrid grid(const WindowProblem& problem, int64_t rows, int64_t columns,
+                        int turns = 1) {
+    return {{ceil_div(problem.batch, kLoads * turns), problem.channels / kWidth, rows, columns},
             problem.input_channels_last};
   }
 
-  __device__ bool locate(const Job& job, const ImageGrid& grid) {
+  __device__ bool locate(const Job& job, const ImageGrid& grid, int turns = 1) {
     if (!grid.locate(at)) return false;
-    at.sample *= kLoads;
+    at.sample *= kLoads * turns;
     at.channel *= kWidth;
-    samples = kIsVector ? 1 : int(min(job.problem.batch - at.sample, int64_t(kLoads)));
+    samples = int(min(job.problem.batch - at.sample, int64_t(kLoads * turns)));
     return true;
   }
 
@@ -33,12 +39,12 @@ struct Planes {
   }
 };
 
-template <class T, bool kIsVector>
+template <class T, Strategy kStrategy>
 __global__ void __launch_bounds__(ImageGrid::kThreads)
     pool_forward_kernel(const __grid_constant__ Job job, ImageGrid grid, Divisor kernel_width) {
-  using Mine = Planes<T, kIsVector>;
+  using Mine = Planes<T, kStrategy, true>;
   constexpr int kLoads = Mine::kLoads, kWidth = Mine::kWidth;
-  constexpr int kTapsAtOnce = 3;  // to have more loads in flight
+  constexpr int kTapsAtOnce = Mine::kTapsAtOnce;
   Mine mine;
   if (!mine.locate(job, grid)) return;
   const Window &rows = job.problem.rows, &columns = job.problem.columns;
@@ -80,7 +86,7 @@ __global__ void __launch_bounds__(ImageGrid::kThreads)
     const bool exists = n < mine.samples;
     Packed<T, kWidth>::round(best.values + n * kWidth)
         .store(exists, static_cast<T*>(job.result) + to);
-    if (kIsVector || position_fits_byte(job.problem.taps())) {
+    if (kStrategy != Strategy::kGeneral || position_fits_byte(job.problem.taps())) {
       BytePositions<kWidth>::store(exists, job, to, best.positions + n * kWidth);
     } else if (exists && job.positions) {
       static_cast<int32_t*>(job.positions)[to] = best.positions[n];
@@ -97,53 +103,61 @@ __global__ void __launch_bounds__(ImageGrid::kThreads)
 }
 
 // The windows are visited in the order of the output, as PyTorch adds them up.
-template <class T, bool kIsVector, bool kHasBytes>
+template <class T, Strategy kStrategy, class Position>
 __global__ void __launch_bounds__(ImageGrid::kThreads)
-    pool_backward_kernel(const __grid_constant__ Job job, ImageGrid grid) {
-  using Mine = Planes<T, kIsVector>;
+    pool_backward_kernel(const __grid_constant__ Job job, ImageGrid grid, int turns) {
+  using Mine = Planes<T, kStrategy, false>;
   constexpr int kLoads = Mine::kLoads, kWidth = Mine::kWidth;
   Mine mine;
-  if (!mine.locate(job, grid)) return;
+  if (!mine.locate(job, grid, turns)) return;
   const Window &rows = job.problem.rows, &columns = job.problem.columns;
   const ImageStrides &in = job.input_strides, &out = job.output_strides;
   const Readers y = rows.readers_of(mine.at.row), x = columns.readers_of(mine.at.column);
 
-  Accumulator<T> sums[Mine::kCount] = {};
 #pragma unroll 1
-  for (int i = y.count - 1; i >= 0; --i) {
-    int64_t from = mine.offset(out, y.output - int64_t(i) * rows.output_step,
-                               x.output - int64_t(x.count - 1) * columns.output_step);
-    int position =
-        (y.tap + i * rows.tap_step) * columns.kernel + x.tap + (x.count - 1) * columns.tap_step;
+  for (; mine.samples > 0; mine.samples -= kLoads, mine.at.sample += kLoads) {
+    Accumulator<T> sums[Mine::kCount] = {};
 #pragma unroll 1
-    for (int j = 0; j < x.count; ++j) {
+    for (int i = y.count - 1; i >= 0; --i) {
+      int64_t from = mine.offset(out, y.output - int64_t(i) * rows.output_step,
+                                 x.output - int64_t(x.count - 1) * columns.output_step);
+      int position =
+          (y.tap + i * rows.tap_step) * columns.kernel + x.tap + (x.count - 1) * columns.tap_step;
+#pragma unroll 1
+      for (int j = 0; j < x.count; j += Mine::kTapsAtOnce) {
+        Packed<T, kWidth> gradients[Mine::kTapsAtOnce][kLoads];
+        BytePositions<kWidth> winners[Mine::kTapsAtOnce][kLoads] = {};
 #pragma unroll
-      for (int n = 0; n < kLoads; ++n) {
-        const int64_t at = from + n * out.sample;
-        const bool exists = n < mine.samples;
-        const auto gradient =
-            Packed<T, kWidth>::load(exists, static_cast<const T*>(job.source) + at);
-        BytePositions<kWidth> won{};
-        if constexpr (kHasBytes) {
-          won = won.load(exists, job, at);
-        } else {
-          load_if<4>(exists, won.words, static_cast<const int32_t*>(job.positions) + at);
+        for (int k = 0; k < Mine::kTapsAtOnce; ++k, from += columns.output_step * out.column) {
+          const T* gradient = static_cast<const T*>(job.source) + from;
+          const Position* winner = static_cast<const Position*>(job.positions) + from;
+#pragma unroll
+          for (int n = 0; n < kLoads; ++n) {
+            const bool exists = j + k < x.count && n < mine.samples;
+            gradients[k][n] = Packed<T, kWidth>::load(exists, gradient);
+            load_if<kWidth * sizeof(Position)>(exists, winners[k][n].words, winner);
+            gradient = step_by(gradient, out.sample * sizeof(T));
+            winner = step_by(winner, out.sample * sizeof(Position));
+          }
         }
 #pragma unroll
-        for (int c = 0; c < kWidth; ++c) {
-          const int winner = kIsVector ? won.get(c) : int(won.words[0]);
-          if (winner == position) sums[n * kWidth + c] += gradient.get(c);
+        for (int k = 0; k < Mine::kTapsAtOnce; ++k, position -= columns.tap_step) {
+#pragma unroll
+          for (int p = 0; p < Mine::kCount; ++p) {
+            const BytePositions<kWidth>& won = winners[k][p / kWidth];
+            if ((Mine::kIsVector ? won.get(p % kWidth) : int(won.words[0])) == position) {
+              sums[p] += gradients[k][p / kWidth].get(p % kWidth);
+            }
+          }
         }
       }
-      from += columns.output_step * out.column;
-      position -= columns.tap_step;
     }
-  }
 
-  T* to = static_cast<T*>(job.result) + mine.offset(in, mine.at.row, mine.at.column);
+    T* to = static_cast<T*>(job.result) + mine.offset(in, mine.at.row, mine.at.column);
 #pragma unroll
-  for (int n = 0; n < kLoads; ++n) {
-    Packed<T, kWidth>::round(sums + n * kWidth).store(n < mine.samples, to + n * in.sample);
+    for (int n = 0; n < kLoads; ++n) {
+      Packed<T, kWidth>::round(sums + n * kWidth).store(n < mine.samples, to + n * in.sample);
+    }
   }
 }
 
@@ -157,37 +171,49 @@ Job with_planes_as_samples(Job job) {
   return job;
 }
 
-template <class T, bool kIsVector>
+template <class T, Strategy kStrategy>
 void launch_forward(const Job& job, cudaStream_t stream) {
   const WindowProblem& problem = job.problem;
   const auto grid =
-      Planes<T, kIsVector>::grid(problem, problem.rows.output, problem.columns.output);
-  launch(pool_forward_kernel<T, kIsVector>, grid.launch(stream), job, grid,
+      Planes<T, kStrategy, true>::grid(problem, problem.rows.output, problem.columns.output);
+  launch(pool_forward_kernel<T, kStrategy>, grid.launch(stream), job, grid,
          Divisor(problem.columns.kernel));
 }
 
-template <class T, bool kIsVector, bool kHasBytes>
+template <class T, Strategy kStrategy, class Position>
 void launch_backward(const Job& job, cudaStream_t stream) {
   const WindowProblem& problem = job.problem;
-  const auto grid = Planes<T, kIsVector>::grid(problem, problem.rows.input, problem.columns.input);
-  launch(pool_backward_kernel<T, kIsVector, kHasBytes>, grid.launch(stream), job, grid);
+  using Mine = Planes<T, kStrategy, false>;
+  // Finding an input's windows costs more than visiting them, so with threads to spare each takes
+  // several turns.
+  const int64_t threads =
+      problem.batch * problem.channels * problem.rows.input * problem.columns.input / Mine::kCount;
+  const int turns =
+      int(std::clamp<int64_t>(threads / (4096 * device_limits().multiprocessors), 1, 4));
+  const auto grid = Mine::grid(problem, problem.rows.input, problem.columns.input, turns);
+  launch(pool_backward_kernel<T, kStrategy, Position>, grid.launch(stream), job, grid, turns);
 }
 
 }  // namespace
 
 void general_forward(const Job& job, cudaStream_t stream) {
   with_dtype(job.problem.dtype, [&]<class T>() {
-    if (job.strategy == Strategy::kVector) return launch_forward<T, true>(job, stream);
-    launch_forward<T, false>(with_planes_as_samples(job), stream);
+    if (job.strategy == Strategy::kVector) return launch_forward<T, Strategy::kVector>(job, stream);
+    if (job.strategy == Strategy::kSingle) return launch_forward<T, Strategy::kSingle>(job, stream);
+    launch_forward<T, Strategy::kGeneral>(with_planes_as_samples(job), stream);
   });
 }
 
 void general_backward(const Job& job, cudaStream_t stream) {
   with_dtype(job.problem.dtype, [&]<class T>() {
-    if (job.strategy == Strategy::kVector) return launch_backward<T, true, true>(job, stream);
+    if (job.strategy == Strategy::kVector)
+      return launch_backward<T, Strategy::kVector, uint8_t>(job, stream);
+    if (job.strategy == Strategy::kSingle)
+      return launch_backward<T, Strategy::kSingle, uint8_t>(job, stream);
     const bool has_bytes = position_fits_byte(job.problem.taps());
-    (has_bytes ? launch_backward<T, false, true>
-               : launch_backward<T, false, false>)(with_planes_as_samples(job), stream);
+    (has_bytes
+         ? launch_backward<T, Strategy::kGeneral, uint8_t>
+         : launch_backward<T, Strategy::kGeneral, int32_t>)(with_planes_as_samples(job), stream);
   });
 }
 

@@ -18,7 +18,7 @@ struct Job {
   int64_t* indices = nullptr;    // as the output, or null. The halving kernel writes none.
 };
 
-// For kGeneral and kVector.
+// For every strategy but kHalving.
 void general_forward(const Job& job, cudaStream_t stream);
 void general_backward(const Job& job, cudaStream_t stream);
 

@@ -12,10 +12,10 @@ template <bool kIsForward>
 void run(const args::PoolCall& call) {
   const c10::cuda::CUDAGuard guard(call.device);
   const WindowProblem& problem = call.problem;
-  PlanOverrides overrides = plan_overrides("max_pool");
-  if (call.indices != nullptr && overrides.allows("halving")) overrides.strategy = "vector";
+  const Pass forward = call.indices != nullptr ? Pass::kForwardWithIndices : Pass::kForward;
   const Strategy strategy =
-      choose_strategy(problem, args::common_alignment({call.source, call.positions}), overrides);
+      choose_strategy(problem, args::common_alignment({call.source, call.positions}),
+                      kIsForward ? forward : Pass::kBackward, plan_overrides("max_pool"));
   report_plan("max_pool", [&] {
     return (kIsForward ? "forward " : "backward ") + problem.describe() + ": " + name_of(strategy);
   });

@@ -11,19 +11,23 @@ namespace seqfuse::cuda::max_pool {
 constexpr int kVectorBytes = 16;
 
 enum class Strategy : uint8_t {
+  kSingle,   // a thread takes one element
   kGeneral,  // a thread takes one pixel of several planes
   kVector,   // a thread takes one pixel of 16 bytes of channels
   kHalving,  // stride 2, with kernel 2 or with kernel 3 and padding 1; 16 bytes a load
 };
 
+enum class Pass : uint8_t { kForward, kForwardWithIndices, kBackward };
+
 constexpr const char* name_of(Strategy strategy) {
   if (strategy == Strategy::kHalving) return "halving";
+  if (strategy == Strategy::kSingle) return "single";
   return strategy == Strategy::kVector ? "vector" : "general";
 }
 
 // `alignment` is the least of the tensors', in bytes. A forced strategy that cannot run the
 // problem gives way to the general one. Both layouts of the problem are the same.
-Strategy choose_strategy(const WindowProblem& problem, int alignment,
+Strategy choose_strategy(const WindowProblem& problem, int alignment, Pass pass,
                          const PlanOverrides& overrides);
 
 }  // namespace seqfuse::cuda::max_pool

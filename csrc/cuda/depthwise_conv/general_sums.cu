@@ -1,0 +1,102 @@
+// The general kernel for the gradients of weight and bias. A block sums a patch of the taps: some
+// of one phase of the rows, by a few columns. A work item is one run of outputs in a few samples.
+#include "cuda/depthwise_conv/general.cuh"
+#include "cuda/depthwise_conv/team.cuh"
+
+namespace seqfuse::cuda::depthwise_conv {
+namespace {
+
+constexpr int kColumns = GeneralShape::kColumns, kPatch = kChunkTaps * kColumns;
+
+template <class T>
+__global__ void __launch_bounds__(Team::kThreads)
+    general_sums_kernel(const __grid_constant__ GeneralJob job, Divisor by_runs,
+                        Divisor by_columns) {
+  using Real = Accumulator<T>;
+
+  __shared__ Real shared[(kPatch + 1) * kSumPitch];
+  const WindowProblem& problem = job.problem;
+  const Window &rows = problem.rows, &columns = problem.columns;
+  const ImageStrides &in = job.input_strides, &out = job.output_strides;
+  const Team& team = job.plan.team;
+  const GeneralShape& shape = job.plan.general;
+  const Member me(team, blockIdx.x / shape.patches);
+  const int64_t channel = me.first_slot + me.slot,
+                input_channel = job.by_multiplier.divide(channel);
+
+  const int patch = blockIdx.x % shape.patches, across = ceil_div(columns.kernel, kColumns);
+  const int phases = min(rows.tap_step, rows.kernel), left_tap = patch % across * kColumns;
+  const int64_t top_tap =
+      patch / across % phases + int64_t(patch / across / phases) * kChunkTaps * rows.tap_step;
+  if (top_tap >= rows.kernel) return;
+  const int patch_rows = min(taps_from(rows, int(top_tap)), kChunkTaps);
+  const int patch_columns = min(columns.kernel - left_tap, kColumns);
+
+  Real sums[kPatch + 1] = {};  // by column, then by row; last the bias's
+  const int64_t items = channel < problem.output_channels() ? shape.items : 0;
+#pragma unroll 1
+  for (int64_t item = me.part * team.workers + me.worker; item < items;
+       item += team.parts * team.workers) {
+    int64_t sample = item;
+    const int64_t column = by_columns.take_digit(sample);
+    const int64_t row = job.output_rows.first_of(by_runs.take_digit(sample));
+    sample *= shape.samples;
+    const int64_t top = rows.position(row, top_tap), left = columns.position(column, left_tap);
+    const T* x = static_cast<const T*>(job.input) + in.offset(sample, input_channel, top, left);
+    const T* dy = static_cast<const T*>(job.grad_output) + out.offset(sample, channel, row, column);
+    const unsigned dy_bits = job.output_rows.inside(row, rows.output);
+    const unsigned row_bits =
+        job.input_rows.inside(top, rows.used_input()) & ((1u << (kRunLength + patch_rows - 1)) - 1);
+    unsigned x_bits[kColumns];
+#pragma unroll
+    for (int k = 0; k < kColumns; ++k) {
+      x_bits[k] =
+          uint64_t(left + int64_t(k) * columns.dilation) < uint64_t(columns.input) ? row_bits : 0;
+    }
+#pragma unroll 1
+    for (int n = int(min(problem.batch - sample, int64_t(shape.samples))); n > 0;
+         --n, x += in.sample, dy += out.sample) {
+      Packed<T> gradients[kRunLength];
+      load_run(gradients, dy, rows.output_step * out.row, dy_bits);
+#pragma unroll
+      for (int k = 0; k < kColumns; ++k) {
+        if (k > 0 && k >= patch_columns) break;
+        Packed<T> values[kRunLength + kChunkTaps - 1];
+        load_run(values, x + k * (columns.dilation * in.column),
+                 job.input_rows.spacing.value() * in.row, x_bits[k]);
+#pragma unroll
+        for (int i = 0; i < kChunkTaps * kRunLength; ++i) {
+          const int tap = i % kChunkTaps, j = i / kChunkTaps;
+          sums[k * kChunkTaps + tap] += gradients[j].get() * values[j + tap].get();
+        }
+      }
+#pragma unroll
+      for (const Packed<T>& gradient : gradients) sums[kPatch] += gradient.get();
+    }
+  }
+
+  sum_over_workers<kPatch + 1>(team, sums, shared, [&](int slot, int i, Real sum) {
+    const int down = i % kChunkTaps, right = i / kChunkTaps;
+    if (me.first_slot + slot >= problem.output_channels()) return;
+    if (i == kPatch ? patch != 0 : down >= patch_rows || right >= patch_columns) return;
+    const int64_t tap = i == kPatch
+                            ? problem.taps()
+                            : (top_tap + down * rows.tap_step) * columns.kernel + left_tap + right;
+    const int64_t line = me.part * problem.output_channels() + me.first_slot + slot;
+    static_cast<Real*>(job.sums)[line * (problem.taps() + 1) + tap] = sum;
+  });
+}
+
+}  // namespace
+
+void general_weight_sums(const Job& given, cudaStream_t stream) {
+  const GeneralJob job(given);
+  const Window &rows = job.problem.rows, &columns = job.problem.columns;
+  with_dtype(job.problem.dtype, [&]<class T>() {
+    launch(general_sums_kernel<T>, team_launch(job.plan.team, job.plan.general.patches, stream),
+           job, Divisor(GeneralShape::runs(rows.output, rows.output_step)),
+           Divisor(columns.output));
+  });
+}
+
+}  // namespace seqfuse::cuda::depthwise_conv
