@@ -38,4 +38,7 @@ if(SEQFUSE_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
   add_subdirectory(benchmarks)
+  # For the linter. The tests build the example as a project of its own.
+  add_executable(train_ctc EXCLUDE_FROM_ALL examples/cpp/train_ctc.cpp)
+  target_link_libraries(train_ctc PRIVATE seqfuse::seqfuse)
 endif()

@@ -42,10 +42,10 @@ lint: $(ENV)/lint.done $(ENV)/bench.done configure-tests
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
-	find csrc examples tests -regex '.*\.\(h\|cpp\|cuh?\)' | xargs $(BIN)/clang-format -n -Werror
-	{ grep -oP '"file": "$(CURDIR)/\K(csrc|tests)/.*\.cpp' build/make/compile_commands.json; \
-	  find examples -name '*.cpp' -not -path '*/build/*'; } | sort -u | \
-	  xargs -n 1 -P $(MAX_JOBS) $(BIN)/clang-tidy -p build/make --quiet
+	find benchmarks csrc examples tests -regex '.*\.\(h\|cpp\|cuh?\)' | \
+	  xargs $(BIN)/clang-format --dry-run -Werror
+	grep -oP '"file": "\Q$(CURDIR)\E/\K(?!build/).*\.cpp' build/make/compile_commands.json | \
+	  sort -u | xargs -n 1 -P $(MAX_JOBS) $(BIN)/clang-tidy -p build/make --quiet
 
 # Python itself is not instrumented, so the runtimes are preloaded and its leaks go unreported.
 sanitize: $(TOOLS) $(ENV)/test.done
