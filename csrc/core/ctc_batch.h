@@ -2,6 +2,7 @@
 // that a bad length or label can lead nowhere before its check has reported it.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #include "core/dtype.h"
@@ -9,7 +10,8 @@
 
 namespace seqfuse {
 
-SEQFUSE_INLINE int64_t clamp_to(int64_t value, int64_t most) {
+template <class Integer>
+SEQFUSE_INLINE Integer clamp_to(Integer value, Integer most) {
   return value < 0 ? 0 : (value > most ? most : value);
 }
 
@@ -25,6 +27,12 @@ struct Integers {
                     : static_cast<const int32_t*>(data)[offset];
   }
   SEQFUSE_INLINE int64_t operator[](int64_t index) const { return at(0, index); }
+
+  // Without a branch, for values that pass their check only if they fit in an int.
+  SEQFUSE_INLINE int low_word(int64_t row, int64_t index) const {
+    static_assert(std::endian::native == std::endian::little);
+    return static_cast<const int32_t*>(data)[(row * row_stride + index * stride) << int(is_int64)];
+  }
 };
 
 // Where the rows of a [steps, batch, classes] tensor lie. A row's classes are contiguous.
@@ -47,7 +55,7 @@ struct CtcScores {
   Integers lengths;  // without data, every sample has all the frames
 
   SEQFUSE_INLINE int frames(int64_t sample) const {
-    return lengths.data == nullptr ? steps : int(clamp_to(lengths[sample], steps));
+    return lengths.data == nullptr ? steps : clamp_to(lengths.low_word(0, sample), steps);
   }
 };
 
@@ -60,8 +68,9 @@ struct CtcTarget {
 
   // The blank stands in for the labels beyond both ends.
   SEQFUSE_INLINE int label(int index) const {
-    if (index < 0 || index >= count) return blank;
-    return int(clamp_to(labels.at(sample, first + index), classes - 1));
+    return clamp_to(
+        unsigned(index) < unsigned(count) ? labels.low_word(sample, first + index) : blank,
+        classes - 1);
   }
 
   SEQFUSE_INLINE int class_of(int state) const { return state % 2 == 0 ? blank : label(state / 2); }

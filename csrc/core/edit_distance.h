@@ -15,7 +15,7 @@ struct PaddedSequences {
   int capacity;
 
   SEQFUSE_INLINE int length(int64_t sample) const {
-    return int(clamp_to(lengths[sample], capacity));
+    return clamp_to(lengths.low_word(0, sample), capacity);
   }
 };
 

@@ -5,6 +5,7 @@
 #include <climits>
 #include <cstdio>
 #include <cstring>
+#include <cuda/atomic>
 #include <numbers>
 #include <stdexcept>
 
@@ -45,7 +46,8 @@ inline dim3 blocks(int64_t count) {
 }
 
 __device__ inline int lane_index() { return threadIdx.x % kWarpSize; }
-__device__ inline int warp_index() { return threadIdx.x / kWarpSize; }
+// For the whole warp. The shuffle tells the compiler that branches on it do not diverge.
+__device__ inline int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
 
 // `value` with `move` applied to each of its 32-bit words.
 template <class T, class Move>
@@ -59,10 +61,11 @@ __device__ T move_words(T value, const Move& move) {
 }
 
 // The first lane gets `edge`.
-template <class Weight>
-__device__ Weight from_lane_below(const Weight& weight, const Weight& edge) {
-  const auto up = [](unsigned word) { return __shfl_up_sync(kAllLanes, word, 1); };
-  return Weight::select(lane_index() == 0, edge, move_words(weight, up));
+template <class T>
+__device__ T from_lane_below(const T& value, const T& edge) {
+  const T moved =
+      move_words(value, [](unsigned word) { return __shfl_up_sync(kAllLanes, word, 1); });
+  return lane_index() == 0 ? T(edge) : T(moved);
 }
 
 // The last lane gets zero.
@@ -94,12 +97,31 @@ __device__ T sum_over_warp(T value) {
   }
 }
 
+__device__ inline void publish(PolledWord* at, PolledWord value) {
+  ::cuda::atomic_ref<PolledWord, ::cuda::thread_scope_device>(*at).store(
+      value, ::cuda::memory_order_relaxed);
+}
+
+__device__ inline PolledWord peek(PolledWord* at) {
+  return ::cuda::atomic_ref<PolledWord, ::cuda::thread_scope_device>(*at).load(
+      ::cuda::memory_order_relaxed);
+}
+
 // For the whole warp.
 template <class Real>
 __device__ double sum_excess(const CtcFrameScale<Real>* scales, int frames) {
+  constexpr int kInFlight = 16;
   double sum = 0;
-#pragma unroll 8
-  for (int t = lane_index(); t < frames; t += kWarpSize) sum += scales[t].excess;
+  for (int first = 0; first < frames; first += kInFlight * kWarpSize) {
+    Real loaded[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int t = first + i * kWarpSize + lane_index();
+      loaded[i] = t < frames ? scales[t].excess : 0;
+    }
+#pragma unroll
+    for (const Real excess : loaded) sum += excess;
+  }
   return sum_over_warp(sum);
 }
 

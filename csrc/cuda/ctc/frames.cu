@@ -4,38 +4,38 @@
 namespace seqfuse::cuda::ctc {
 namespace {
 
-// The frame of this thread's group, in a grid over [rows, batch].
+// The frame of this thread's group, in a grid over [chunks, batch, kCtcChunk]: a block's frames
+// share their labels.
 struct FrameGroup {
   int64_t sample;
   int frame, lane;
   int frames;  // the sample's
-  bool exists;
 
-  __device__ FrameGroup(const CtcScores& scores, int rows, int lanes) {
-    const int shift = __ffs(lanes) - 1;
-    const int64_t group = (int64_t{blockIdx.x} * kMaxThreads + threadIdx.x) >> shift;
-    frame = int(group / scores.batch);
-    sample = group - frame * scores.batch;
+  __device__ FrameGroup(const CtcScores& scores, int lanes) {
+    const int64_t group = (int64_t{blockIdx.x} * kMaxThreads + threadIdx.x) >> (__ffs(lanes) - 1);
+    const unsigned task = unsigned(group / kCtcChunk), chunk = task / unsigned(scores.batch);
+    frame = int(chunk) * kCtcChunk + int(group % kCtcChunk);
+    sample = task - chunk * unsigned(scores.batch);
     lane = threadIdx.x & (lanes - 1);
-    exists = frame < rows;
     frames = scores.frames(sample);
   }
 
   __device__ bool has_scores() const { return frame < frames; }
 
   static Launch cover(const CtcScores& scores, int rows, int lanes, cudaStream_t stream) {
-    return {blocks(ceil_div(scores.batch * rows * lanes, kMaxThreads)), kMaxThreads, 0, stream};
+    const int64_t tasks = blocks(scores.batch * ceil_div(rows, kCtcChunk)).x;
+    return {blocks(ceil_div(tasks * kCtcChunk * lanes, kMaxThreads)), kMaxThreads, 0, stream};
   }
 };
 
 template <class T, class Weight>
 __global__ void __launch_bounds__(kMaxThreads)
     ctc_emissions(const CtcScores scores, const CtcTargets targets, const Lattice lattice,
-                  CtcFrameScale<Accumulator<T>>* scales, unsigned* finished) {
+                  CtcFrameScale<Accumulator<T>>* scales, PolledWord* losses) {
   using Real = Accumulator<T>;
   const int lanes = lattice.plan.lanes;
-  if (finished != nullptr && blockIdx.x == 0 && threadIdx.x == 0) *finished = 0;
-  const FrameGroup group(scores, lattice.rows, lanes);
+  const FrameGroup group(scores, lanes);
+  if (losses != nullptr && group.frame == 0 && group.lane == 0) losses[group.sample] = kUnwritten;
   const CtcTarget target = targets.of(scores, group.sample);
   const T* row = scores.rows.at<const T>(group.frame, group.sample);
 
@@ -59,12 +59,28 @@ __global__ void __launch_bounds__(kMaxThreads)
       static_cast<Weight*>(lattice.emissions) +
       (group.sample * lattice.rows + group.frame) * lattice.plan.columns;
   const int columns = lattice.plan.by_class ? scores.classes : target.count + 1;
-#pragma unroll 4
-  for (int column = group.lane; column < columns; column += lanes) {
-    const int own = lattice.plan.by_class ? column : target.label(column);
-    emissions[column] = group.has_scores()
-                            ? Weight::exp(Real(__ldg(row + own)) - shift)
-                            : Weight::select(own == scores.blank, Weight::one(), Weight::zero());
+  constexpr int kInFlight = 4;
+  for (int first = group.lane; first < columns; first += kInFlight * lanes) {
+    int classes[kInFlight];
+    Real own[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) classes[i] = min(first + i * lanes, columns - 1);
+    if (!lattice.plan.by_class) {
+#pragma unroll
+      for (int& column : classes) column = target.label(column);
+    }
+    if (group.has_scores()) {
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) own[i] = Real(row[classes[i]]) - shift;
+    } else {
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i)
+        own[i] = classes[i] == scores.blank ? 0 : -std::numeric_limits<Real>::infinity();
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * lanes < columns) emissions[first + i * lanes] = Weight::exp(own[i]);
+    }
   }
 }
 
@@ -73,11 +89,11 @@ __global__ void __launch_bounds__(kMaxThreads)
     ctc_best_classes(const CtcGreedyProblem problem, int lanes) {
   using Real = Accumulator<T>;
   const CtcScores& scores = problem.scores;
-  const FrameGroup group(scores, scores.steps, lanes);
+  const FrameGroup group(scores, lanes);
   const T* row = scores.rows.at<const T>(group.frame, group.sample);
   auto summary = summarize<true>(row, group.has_scores() ? scores.classes : 0, group.lane, lanes);
   summary.share(lanes);
-  if (!group.exists || group.lane != 0) return;
+  if (group.frame >= scores.steps || group.lane != 0) return;
 
   const bool has_best = summary.best != INT_MAX;
   const auto scale = CtcFrameScale<Real>::of(summary.top, summary.sum, scores.normalize);
@@ -96,7 +112,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   using Real = Accumulator<T>;
   using Weight = ScalarWide<Real>;
   constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
-  const FrameGroup group(scores, scores.steps, kWarpSize);
+  const FrameGroup group(scores, kWarpSize);
   if (!group.has_scores()) return;
   const T* row = scores.rows.at<const T>(group.frame, group.sample);
   auto summary = summarize<false>(row, scores.classes, group.lane, kWarpSize);
@@ -139,13 +155,13 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 }  // namespace
 
-void fill_emissions(const CtcLossProblem& problem, const Lattice& lattice, unsigned* finished,
+void fill_emissions(const CtcLossProblem& problem, const Lattice& lattice, PolledWord* losses,
                     cudaStream_t stream) {
   with_dtype(problem.scores.dtype, [&]<class T>() {
     using Real = Accumulator<T>;
     launch(ctc_emissions<T, Probability<Real>>,
            FrameGroup::cover(problem.scores, lattice.rows, lattice.plan.lanes, stream),
-           problem.scores, problem.targets, lattice, problem.scales<Real>(0), finished);
+           problem.scores, problem.targets, lattice, problem.scales<Real>(0), losses);
   });
 }
 

@@ -35,22 +35,31 @@ struct PosteriorTable {
   int* classes;       // [slots]
   int slots, first, last;
 
-  __device__ void clear() const {
-    for (int i = threadIdx.x; i < kCtcChunk * slots; i += blockDim.x) sums[i] = 0;
-    for (int i = threadIdx.x; i < slots; i += blockDim.x) classes[i] = kEmpty;
-  }
+  // Whether each class has a slot of its own, so that `classes` is not needed.
+  __device__ bool is_direct() const { return last - first <= slots; }
 
-  // Negative for a class of another block.
-  __device__ int slot_of(int own) const {
-    if (own < first || own >= last) return -1;
-    for (int slot = own & (slots - 1);; slot = (slot + 1) & (slots - 1)) {
-      const int found = atomicCAS(classes + slot, kEmpty, own);
-      if (found == kEmpty || found == own) return slot;
+  __device__ void clear() const {
+#pragma unroll 1
+    for (int slot = threadIdx.x; slot < slots; slot += blockDim.x) {
+      classes[slot] = kEmpty;
+#pragma unroll
+      for (int i = 0; i < kCtcChunk; ++i) sums[i * slots + slot] = 0;
     }
   }
 
+  // For the whole warp. Negative for a class that is not wanted, or is another block's.
+  __device__ int slot_of(int own, bool is_wanted) const {
+    int slot = is_wanted && own >= first && own < last ? own & (slots - 1) : -1;
+    for (bool searches = slot >= 0 && !is_direct(); __any_sync(kAllLanes, searches);) {
+      const int found = searches ? atomicCAS(classes + slot, kEmpty, own) : own;
+      searches = found != kEmpty && found != own;
+      if (searches) slot = (slot + 1) & (slots - 1);
+    }
+    return slot;
+  }
+
   __device__ void add(int frame, int slot, Fixed<Real> value) const {
-    if (slot >= 0 && value != 0) atomicAdd(sums + frame * slots + slot, value);
+    if (slot >= 0) atomicAdd(sums + frame * slots + slot, value);
   }
 };
 
@@ -93,23 +102,21 @@ struct Chunk {
         problem.targets.width, target.count};
   }
 
-  // For the whole block.
+  // For the whole block. It does not wait for the other warps' tiles.
   __device__ void sum_posteriors() const {
-    table.clear();
     if (const int i = threadIdx.x; i < kCtcChunk) {
+      const int frame = min(i, frames - 1);
+      const auto scale = problem.scales<Real>(target.sample)[index * kCtcChunk + frame];
+      const Weight blank = Weight::exp(Real(row(frame)[target.blank]) - scale.shift);
+      state.scales[i] = scale;
+      state.blanks[i] = Weight::select(i < frames, blank, Weight::one());
       state.totals[i] = 0;
-      state.blanks[i] = Weight::one();
-      if (i < frames) {
-        state.scales[i] = problem.scales<Real>(target.sample)[index * kCtcChunk + i];
-        state.blanks[i] = Weight::exp(Real(row(i)[target.blank]) - state.scales[i].shift);
-      }
     }
+    table.clear();
     __syncthreads();
     const int tiles = 1 + ceil_div(max(target.count + 1 - kWarpSize, 0), kTileStride);
-    for (int tile = warp_index(); tile < tiles; tile += blockDim.x / kWarpSize) {
+    for (int tile = warp_index(); tile < tiles; tile += blockDim.x / kWarpSize)
       add_tile(tile, tile == tiles - 1);
-    }
-    __syncthreads();
   }
 
   // Whether any path that matters is in these pairs as the chunk starts.
@@ -137,7 +144,7 @@ struct Chunk {
     Real scores[kCtcChunk];
 #pragma unroll
     for (int i = 0; i < kCtcChunk; ++i) scores[i] = Real(row(min(i, frames - 1))[label]);
-    const int slot = table.slot_of(label);
+
     Weight emissions[kCtcChunk];
     CtcPair<Weight> forwards[kCtcChunk];
 #pragma unroll
@@ -148,6 +155,7 @@ struct Chunk {
       forwards[i] = forward;
     }
 
+    Fixed<Real> on_labels[kCtcChunk], on_any = 0;
     Fixed<Real> blank_sum = 0, total = 0;  // lane i keeps frame i's
 #pragma unroll
     for (int i = kCtcChunk - 1; i >= 0; --i) {
@@ -157,39 +165,63 @@ struct Chunk {
       const CtcPair<Weight> through = forwards[i] * backward;
       const Fixed<Real> on_blank = owns ? to_fixed(through.blank, likelihood.exponent) : 0;
       const Fixed<Real> on_label = owns ? to_fixed(through.label, likelihood.exponent) : 0;
-      table.add(i, slot, on_label);
+      on_labels[i] = on_label;
+      on_any |= on_label;
       const Fixed<Real> blanks = sum_over_warp(on_blank), labels = sum_over_warp(on_label);
       if (lane == i) blank_sum = blanks, total = blanks + labels;
       backward = backward * CtcPair<Weight>{state.blanks[i], emissions[i]};
     }
-    if (lane < kCtcChunk) {
-      table.add(lane, table.slot_of(target.blank), blank_sum);
-      atomicAdd(state.totals + lane, total);
-    }
+    const int slot = table.slot_of(label, on_any != 0),
+              blank_slot = table.slot_of(target.blank, lane < kCtcChunk);
+#pragma unroll
+    for (int i = 0; i < kCtcChunk; ++i) table.add(i, slot, on_labels[i]);
+    table.add(lane, blank_slot, blank_sum);
+    if (lane < kCtcChunk) atomicAdd(state.totals + lane, total);
   }
 
-  // For a warp: first every class's probability, then the few classes that have a posterior.
-  __device__ void write_row(int frame, T* gradient, Real factor) const {
+  __device__ Real probability(int frame, T score) const {
+    return quick_exp(state.scales[frame].log_probability(Real(score), true));
+  }
+
+  // For a warp: a frame's gradient as if no class had a posterior.
+  __device__ void write_probabilities(int frame, T* gradient, Real factor) const {
+    const int count = table.last - table.first;
+    if (!problem.scores.normalize) return fill_row(gradient + table.first, count, T(Real(0)));
     const CtcFrameScale<Real> scale = state.scales[frame];
-    const T* scores = row(frame);
-    const auto probability = [&](T score) {
-      return quick_exp(scale.log_probability(Real(score), true));
-    };
-    if (problem.scores.normalize) {
-      map_row(gradient + table.first, scores + table.first, table.last - table.first,
-              [&](T score) { return T(factor * probability(score)); });
-    } else {
-      fill_row(gradient + table.first, table.last - table.first, T(Real(0)));
-    }
-    __syncwarp();
-    const Real total = Real(state.totals[frame]);
-    for (int slot = lane_index(); slot < table.slots; slot += kWarpSize) {
-      const Fixed<Real> sum = table.sums[frame * table.slots + slot];
-      if (sum == 0) continue;
-      const int own = table.classes[slot];
-      const Real posterior = Real(sum) / fmax(total, Real(sum));
-      gradient[own] =
-          T(factor * ((problem.scores.normalize ? probability(scores[own]) : 0) - posterior));
+    map_row(gradient + table.first, row(frame) + table.first, count, [&](T score) {
+      return T(factor * quick_exp(scale.log_probability(Real(score), true)));
+    });
+  }
+
+  // For the whole block: the gradient of the classes in the table, a thread a class. If the table
+  // has a slot for every class, it writes them all.
+  __device__ void write_posteriors(const CtcRows& gradient, Real factor) const {
+    const bool all_classes = table.is_direct();
+    const Real inverse = 1 / fmax(Real(state.totals[threadIdx.x % kCtcChunk]), Real(1));
+    Real inverses[kCtcChunk];
+#pragma unroll
+    for (int i = 0; i < kCtcChunk; ++i) inverses[i] = __shfl_sync(kAllLanes, inverse, i);
+    for (int at = threadIdx.x; at < (all_classes ? table.last - table.first : table.slots);
+         at += blockDim.x) {
+      const int own = all_classes ? table.first + at : table.classes[at];
+      if (own == table.kEmpty) continue;
+      const int slot = all_classes ? own & (table.slots - 1) : at;
+      Fixed<Real> sums[kCtcChunk];
+      T scores[kCtcChunk];
+#pragma unroll
+      for (int i = 0; i < kCtcChunk; ++i) {
+        sums[i] = table.sums[i * table.slots + slot];
+        scores[i] = row(min(i, frames - 1))[own];
+      }
+#pragma unroll
+      for (int i = 0; i < kCtcChunk; ++i) {
+        const Real predicted = problem.scores.normalize ? probability(i, scores[i]) : 0;
+        const Real posterior = fmin(Real(sums[i]) * inverses[i], Real(1));
+        if (i < frames && (all_classes || sums[i] != 0)) {
+          gradient.at<T>(index * kCtcChunk + i, target.sample)[own] =
+              T(factor * (predicted - posterior));
+        }
+      }
     }
   }
 };
@@ -224,13 +256,16 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 8 ? 1 : 3)
   const int rows = min(scores.steps - first_frame, kCtcChunk);
   for (int i = warp_index(); i < rows; i += plan.warps) {
     T* gradient = problem.gradient.at<T>(first_frame + i, sample);
-    if (has_paths && i < chunk.frames) {
-      chunk.write_row(i, gradient, factor);
-    } else {
+    if (!has_paths || i >= chunk.frames) {
       fill_row(gradient + first_class, chunk.table.last - first_class,
                T(is_nan && i < chunk.frames ? chunk.likelihood.mantissa : 0));
+    } else if (!chunk.table.is_direct()) {
+      chunk.write_probabilities(i, gradient, factor);
     }
   }
+  if (!has_paths) return;
+  __syncthreads();
+  chunk.write_posteriors(problem.gradient, factor);
 }
 
 }  // namespace

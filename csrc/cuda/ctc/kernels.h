@@ -14,6 +14,11 @@
 
 namespace seqfuse::cuda::ctc {
 
+// A value that one block leaves for another, which polls it: no fence is needed. All bits set, a
+// NaN that is never published, mark one that is not there yet.
+using PolledWord = unsigned long long;
+constexpr PolledWord kUnwritten = ~PolledWord{0};
+
 // What a sweep keeps in global memory. A sample has `rows` frames, the filler included.
 struct Lattice {
   SweepPlan plan;
@@ -29,15 +34,11 @@ struct Lattice {
   }
 };
 
-struct LossScratch {
-  double* losses;      // [batch]
-  unsigned* finished;  // counts the samples; fill_emissions zeroes it
-};
-
-// Fills the table with Wide weights, and the workspace with the frames' scales.
-void fill_emissions(const CtcLossProblem& problem, const Lattice& lattice, unsigned* finished,
+// Fills the table with Wide weights, the workspace with the frames' scales, and `losses`, which is
+// [batch], with kUnwritten.
+void fill_emissions(const CtcLossProblem& problem, const Lattice& lattice, PolledWord* losses,
                     cudaStream_t stream);
-void sweep_loss(const CtcLossProblem& problem, const Lattice& lattice, const LossScratch& scratch,
+void sweep_loss(const CtcLossProblem& problem, const Lattice& lattice, PolledWord* losses,
                 void* loss, cudaStream_t stream);
 void write_gradient(const CtcGradientProblem& problem, const GradientPlan& plan,
                     cudaStream_t stream);

@@ -92,14 +92,13 @@ struct Backend {
     const Shape shape = shape_of(problem.scores, problem.targets.width);
     Lattice lattice =
         plan_lattice("ctc_loss", shape, problem.saving ? 2 : 1, 2 * real_bytes(shape));
-    const auto [emissions, edges, losses, finished] =
+    const auto [emissions, edges, losses] =
         session.allocate(emission_bytes(shape, lattice), lattice.edge_bytes + sizeof(unsigned),
-                         shape.batch * sizeof(double), sizeof(unsigned));
+                         shape.batch * sizeof(PolledWord));
     lattice.emissions = emissions;
     lattice.edges = edges;
-    const LossScratch scratch{static_cast<double*>(losses), static_cast<unsigned*>(finished)};
-    fill_emissions(problem, lattice, scratch.finished, session.stream());
-    sweep_loss(problem, lattice, scratch, loss, session.stream());
+    fill_emissions(problem, lattice, static_cast<PolledWord*>(losses), session.stream());
+    sweep_loss(problem, lattice, static_cast<PolledWord*>(losses), loss, session.stream());
   }
 
   static void run(CtcGradientProblem& problem, const args::CtcViews& views) {

@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kThreads)
   const bool is_aligned = scratch.is_aligned[sample];
   const int frames = is_aligned ? scores.frames(sample) : 0;
   int64_t* path = problem.out.path + sample * scores.steps;
-  if (is_aligned && warp_index() == 0) {
+  if (warp_index() == 0 && is_aligned) {
     trace_states(target, scratch.moves + sample * ctc_chunks(scores.steps) * stride, stride, frames,
                  path);
   }

@@ -14,7 +14,8 @@ namespace {
 constexpr int kWarp = 32;
 constexpr int kMaxWarps = kMaxThreads / kWarp;
 constexpr int kBytesInFlight = 64;  // a thread's, while it streams through a frame
-constexpr int kStaticSharedBytes = 1024;
+constexpr int kStaticSharedBytes = 4096;
+constexpr int kFewClasses = 256;  // up to here, a slot for each class saves a pass over the rows
 
 int64_t power_of_two_above(int64_t value) {
   return int64_t(std::bit_ceil(uint64_t(std::max<int64_t>(value, 1))));
@@ -37,13 +38,13 @@ int plan_frame_lanes(const Shape& shape, const DeviceLimits& limits, const PlanO
   const int columns = std::min(shape.classes, shape.width + 1);
   int64_t lanes = within(std::max(one_pass, power_of_two_above(columns / 4)), 4, kWarp);
   // More than a warp costs a barrier, and pays once the frames alone make too few waves.
-  const int64_t enough_threads = int64_t{limits.multiprocessors} * 8192;
+  const int64_t enough_threads = int64_t{limits.multiprocessors} * 2048;
   while (lanes < one_pass / 2 && shape.batch * shape.steps * lanes < enough_threads) lanes *= 2;
   return within(power_of_two_above(forced.value_or("lanes", lanes)), 1, kMaxThreads);
 }
 
 size_t SweepPlan::shared_bytes() const {
-  return size_t(warps) * kStages * kCtcChunk * (kWarp + 1) * weight_bytes;
+  return size_t(warps) * kStages * (kCtcChunk + 1) * kWarp * weight_bytes;
 }
 
 SweepPlan plan_sweep(const Shape& shape, int directions, int weight_bytes,
@@ -57,7 +58,7 @@ SweepPlan plan_sweep(const Shape& shape, int directions, int weight_bytes,
   const int needed = ceil_div(shape.width + 1, kWarp);
   const int most = std::min(kMaxWarps, shared_budget(limits) / int(plan.shared_bytes()));
   const bool has_room = shape.batch * directions * ceil_div(needed, 4) <= limits.multiprocessors;
-  const int strips = ceil_div(needed, has_room && needed > most ? std::min(4, most) : most);
+  const int strips = ceil_div(needed, has_room && needed > 6 ? std::min(4, most) : most);
   plan.warps = within(forced.value_or("warps", ceil_div(needed, strips)), 1, most);
   plan.strips = ceil_div(needed, plan.warps);
   return plan;
@@ -76,11 +77,17 @@ GradientPlan plan_gradient(const Shape& shape, const DeviceLimits& limits,
   int64_t range = forced.value_or("range", round_up(ceil_div(shape.classes, ranges), 32));
   range = within(range, 1, label_slots > most_slots ? most_slots : shape.classes);
 
-  const int slots = int(std::min(power_of_two_above(range), label_slots));
-  const int64_t for_tiles = ceil_div(shape.width + 1, 2 * kTileStride);
-  const int64_t for_rows = ceil_div(range * size_of(shape.dtype), 512);
-  const int64_t for_table = slots * slot_bytes / 4096;
-  const int64_t warps = power_of_two_above(std::max({for_tiles, for_rows, for_table, int64_t{2}}));
+  const int64_t direct_slots = power_of_two_above(range);
+  const int slots =
+      int(direct_slots <= kFewClasses ? direct_slots : std::min(direct_slots, label_slots));
+  // Small blocks overlap each other's latencies, so they grow only to fill the GPU or to stream.
+  const int64_t to_fill = ceil_div(limits.multiprocessors * 12, chunks);
+  const int64_t for_tiles =
+      std::min<int64_t>(ceil_div(shape.width + 1, kTileStride), std::max<int64_t>(to_fill, 2));
+  const int64_t for_rows = std::min<int64_t>(ceil_div(range * size_of(shape.dtype), 1024),
+                                             std::max<int64_t>(to_fill, 4));
+  const int64_t for_table = slots * slot_bytes / 8192;
+  const int64_t warps = power_of_two_above(std::max({for_tiles, for_rows, for_table}));
   return {within(forced.value_or("gradient_warps", warps), 1, kMaxWarps), int(range),
           int(ceil_div(shape.classes, range)), slots, size_t(slots) * slot_bytes};
 }

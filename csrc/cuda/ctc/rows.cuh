@@ -20,9 +20,11 @@ template <class T>
 struct RowParts {
   int head, vectors, loose;
 
-  // A row that `lanes` threads can take in two rounds is all loose.
+  // A row that `lanes` threads can take in two rounds is all loose. The vectors of a long row start
+  // at a cache line.
   __device__ RowParts(const T* row, int count, int lanes) {
-    head = min(count, int(-reinterpret_cast<uintptr_t>(row) % 16 / sizeof(T)));
+    const unsigned alignment = count * sizeof(T) >= 8192 ? 128 : 16;
+    head = min(count, int((-reinterpret_cast<uintptr_t>(row) & (alignment - 1)) / sizeof(T)));
     vectors = count <= 2 * lanes ? 0 : (count - head) / kPerVector<T>;
     loose = count - vectors * kPerVector<T>;
   }
@@ -74,11 +76,10 @@ struct Summary {
     if (lanes <= kWarpSize) return;
     __shared__ Real tops[kMaxThreads / kWarpSize], sums[kMaxThreads / kWarpSize];
     __shared__ int bests[kMaxThreads / kWarpSize];
-    if (lane_index() == 0)
-      tops[warp_index()] = top, sums[warp_index()] = sum, bests[warp_index()] = best;
+    const int warp = warp_index(), warps = lanes / kWarpSize;
+    if (lane_index() == 0) tops[warp] = top, sums[warp] = sum, bests[warp] = best;
     __syncthreads();
-    const int warps = lanes / kWarpSize;
-    const int other = warp_index() / warps * warps + lane_index() % warps;
+    const int other = (warp & -warps) + (lane_index() & (warps - 1));
     *this = {tops[other], sums[other], bests[other]};
     merge_lanes(warps);
   }
@@ -103,6 +104,8 @@ __device__ auto summarize(const T* row, int count, int lane, int lanes) {
   using Real = Accumulator<T>;
   Summary<Real, kFindsBest> summary;
   const RowParts parts(row, count, lanes);
+  const T first_loose =
+      lane < parts.loose ? row[parts.loose_at(lane)] : T();  // in flight with the vectors
   for (int first = lane; first < parts.vectors; first += kVectorsInFlight * lanes) {
     RowVector<T> loaded[kVectorsInFlight];
 #pragma unroll
@@ -123,7 +126,7 @@ __device__ auto summarize(const T* row, int count, int lane, int lanes) {
     });
   }
   for (int i = lane; i < parts.loose; i += lanes) {
-    summary.add(Real(row[parts.loose_at(i)]), parts.loose_at(i));
+    summary.add(Real(i == lane ? first_loose : row[parts.loose_at(i)]), parts.loose_at(i));
   }
   return summary;
 }

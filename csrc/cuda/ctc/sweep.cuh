@@ -8,6 +8,8 @@
 
 #include <cuda_pipeline.h>
 
+#include <cuda/std/utility>
+
 #include "cuda/ctc/device.cuh"
 
 namespace seqfuse::cuda::ctc {
@@ -38,7 +40,10 @@ struct Strip {
 
   __device__ int first_pair() const { return index * blockDim.x; }
   __device__ int pair() const { return first_pair() + threadIdx.x; }
-  __device__ bool is_first_of_sample() const { return index == 0 && !reversed; }
+  // One block of each sample checks its values: if possible, not the one that concludes.
+  __device__ bool checks(const Lattice& lattice) const {
+    return index == 0 && reversed == (lattice.plan.directions == 2);
+  }
 
   // Sets the edges to their marker, and gives the sweep's launch.
   static Launch prepare(const Lattice& lattice, int64_t batch, cudaStream_t stream) {
@@ -51,105 +56,116 @@ struct Strip {
   }
 };
 
-// A warp's emissions, copied from the table some chunks ahead of their use.
+// A warp's emissions, copied from the table some chunks ahead of their use. There is no branch in
+// here, so that the copies fill the stalls of the recurrence.
 template <class Weight>
 class EmissionRing {
  public:
   __device__ EmissionRing(const Lattice& lattice, const Strip& strip, int chunks, int label_column,
                           int blank_column)
-      : chunks_(chunks) {
+      : chunks_left_(chunks) {
     extern __shared__ __align__(16) char dynamic_shared[];
-    stages_ = reinterpret_cast<Stage*>(dynamic_shared) + warp_index() * kStages;
+#pragma unroll
+    for (int i = 0; i < kStages; ++i) {
+      stages_[i] = reinterpret_cast<Stage*>(dynamic_shared) + warp_index() * kStages + i;
+    }
     stride_ = strip.reversed ? -lattice.plan.columns : lattice.plan.columns;
     const int64_t first =
         strip.sample * lattice.rows + (strip.reversed ? chunks * kCtcChunk - 1 : 0);
     const Weight* row =
         static_cast<const Weight*>(lattice.emissions) + first * lattice.plan.columns;
     label_ = row + label_column;
-    blank_ = row + blank_column + int64_t{stride_} * lane_index();
+    blank_ = row + blank_column + int64_t{stride_} * (lane_index() % kCtcChunk);
+#pragma unroll
+    for (int stage = 0; stage < kStages - 1; ++stage) {
+#pragma unroll
+      for (int i = 0; i < kCtcChunk; ++i) request(i, stage);
+    }
   }
 
-  __device__ void start() {
-    for (int chunk = 0; chunk < kStages - 1; ++chunk) request(chunk);
-  }
-
-  __device__ void take(int chunk, CtcPair<Weight> (&emissions)[kCtcChunk]) {
+  // Reads the next chunk. Request all of a later one before the next call.
+  __device__ void take(CtcPair<Weight> (&emissions)[kCtcChunk]) {
     __pipeline_wait_prior(kStages - 2);
     __syncwarp();
-    const Stage& stage = stages_[unsigned(chunk) % kStages];
+    Stage* stage = stages_[0];
 #pragma unroll
     for (int i = 0; i < kCtcChunk; ++i)
-      emissions[i] = {stage.blanks[i], stage.labels[i][lane_index()]};
-    request(chunk + kStages - 1);
+      emissions[i] = {stage->blanks[i], stage->labels[i][lane_index()]};
+#pragma unroll
+    for (int i = 0; i < kStages; ++i) stages_[i] = i + 1 < kStages ? stages_[i + 1] : stage;
+  }
+
+  // Starts copying frame `i` of a chunk. Past the end, the last chunk is copied again.
+  __device__ void request(int i, int stage = kStages - 2) {
+    Stage& to = *stages_[stage];
+    __pipeline_memcpy_async(&to.labels[i][lane_index()], label_ + int64_t{stride_} * i,
+                            sizeof(Weight));
+    if (i < kCtcChunk - 1) return;
+    __pipeline_memcpy_async(&to.blanks[lane_index()], blank_, sizeof(Weight));
+    __pipeline_commit();
+    const int stride = --chunks_left_ > 0 ? stride_ : 0;
+    label_ += int64_t{stride} * kCtcChunk;
+    blank_ += int64_t{stride} * kCtcChunk;
   }
 
  private:
-  struct Stage {
+  struct alignas(16) Stage {
     Weight labels[kCtcChunk][kWarpSize];
-    Weight blanks[kCtcChunk];
+    Weight blanks[kWarpSize];  // the first kCtcChunk are read
   };
 
-  __device__ void request(int chunk) {
-    if (chunk < chunks_) {
-      Stage& stage = stages_[unsigned(chunk) % kStages];
-#pragma unroll
-      for (int i = 0; i < kCtcChunk; ++i, label_ += stride_) {
-        __pipeline_memcpy_async(&stage.labels[i][lane_index()], label_, sizeof(Weight));
-      }
-      if (lane_index() < kCtcChunk) {
-        __pipeline_memcpy_async(&stage.blanks[lane_index()], blank_, sizeof(Weight));
-      }
-      blank_ += int64_t{stride_} * kCtcChunk;
-    }
-    __pipeline_commit();
-  }
-
-  Stage* stages_;
+  Stage* stages_[kStages];  // the next to be read comes first
   const Weight *label_, *blank_;
-  int stride_, chunks_;
+  int stride_, chunks_left_;
 };
 
-// The edge between two strips, a 64-bit word a lane. A word with all bits set, which is a NaN and
-// so no weight, has not been written yet.
+// The labels of one pair before each frame of a chunk.
+template <class Weight>
+using Edge = Vector<Weight, kCtcChunk>;
+
+// The edge between two strips, a 64-bit word a lane. For a whole warp.
 template <class Weight>
 class StripEdge {
  public:
   __device__ StripEdge(const Lattice& lattice, int64_t index)
-      : words_(static_cast<Word*>(lattice.edges) + index * (lattice.rows / kCtcChunk) * kWords +
-               lane_index()) {}
+      : next_(static_cast<PolledWord*>(lattice.edges) +
+              index * (lattice.rows / kCtcChunk) * kWords + word()) {}
 
-  __device__ void send(int chunk, const Weight* weights) const {
-    if (lane_index() < kWords) at(chunk) = reinterpret_cast<const Word*>(weights)[lane_index()];
+  __device__ void send(const Edge<Weight>* edge) {
+    __syncwarp();
+    if (lane_index() < kWords) publish(next_, reinterpret_cast<const PolledWord*>(edge)[word()]);
+    next_ += kWords;
   }
 
-  // Also starts reading the next chunk's.
-  __device__ void receive(int chunk, int chunks, Weight* weights) {
-    if (lane_index() >= kWords) return;
-    while (ahead_ == kUnwritten) ahead_ = at(chunk);
-    reinterpret_cast<Word*>(weights)[lane_index()] = ahead_;
-    if (chunk + 1 < chunks) ahead_ = at(chunk + 1);
+  // Also starts reading the next chunk's, if there is one.
+  __device__ void receive(Edge<Weight>* edge, bool is_last) {
+    while (__any_sync(kAllLanes, ahead_ == kUnwritten)) ahead_ = peek(next_);
+    if (lane_index() < kWords) reinterpret_cast<PolledWord*>(edge)[word()] = ahead_;
+    next_ += is_last ? 0 : kWords;
+    ahead_ = peek(next_);
+    __syncwarp();
   }
 
  private:
-  using Word = unsigned long long;
-  static constexpr int kWords = kCtcChunk * sizeof(Weight) / sizeof(Word);
-  static constexpr Word kUnwritten = ~Word{0};
+  static constexpr int kWords = sizeof(Edge<Weight>) / sizeof(PolledWord);
 
-  __device__ volatile Word& at(int chunk) const { return words_[int64_t{chunk} * kWords]; }
+  static __device__ int word() { return lane_index() % kWords; }
 
-  volatile Word* words_;
-  Word ahead_ = kUnwritten;
+  PolledWord* next_;
+  PolledWord ahead_ = kUnwritten;
 };
 
 // For a whole block whose strip holds part of the target. Returns the thread's pair after the last
-// frame. The observer sees `begin_chunk(chunk, pair)`, `step(frame in the chunk, pair, advanced)`
-// and `end_chunk(chunk)`, also in lanes past the last pair.
+// frame. The observer sees `prepare()` while the first emissions are on their way, then
+// `begin_chunk(pair)`, `step(frame in the chunk, pair, advanced)` and `end_chunk()`, also in lanes
+// past the last pair. A loop that lanes leave at different times, anywhere before the sweep, makes
+// the compiler guard its shuffles, which costs 12%.
 template <class Weight, class Observer>
 __device__ CtcPair<Weight> sweep(const Lattice& lattice, const Strip& strip,
                                  const CtcTarget& target, int chunks, Observer& observer) {
-  // [chunk % 2][warp]: the labels below a warp, before each frame of the chunk.
-  __shared__ Weight edges[2][kMaxThreads / kWarpSize + 1][kCtcChunk];
-  const int warp = warp_index(), pairs = target.count + 1 - strip.first_pair();
+  __shared__ Edge<Weight> edges[2][kMaxThreads / kWarpSize + 1];  // [chunk % 2][the warp above]
+  const int warp = warp_index();
+  const int pairs = target.count + 1 - strip.first_pair();
   const int warps = min(lattice.plan.warps, ceil_div(pairs, kWarpSize));
   const bool receives = warp == 0 && strip.index > 0;
   const bool sends = warp == warps - 1 && pairs > int(blockDim.x);
@@ -158,46 +174,45 @@ __device__ CtcPair<Weight> sweep(const Lattice& lattice, const Strip& strip,
   const int label = target.label(position);
   const bool may_skip = label != target.label(strip.reversed ? position + 1 : position - 1);
   const bool by_class = lattice.plan.by_class;
-  EmissionRing<Weight> ring(
-      lattice, strip, chunks,
-      by_class ? label : (strip.pair() < target.count ? position : target.count),
-      by_class ? target.blank : target.count);
-  if (warp < warps) ring.start();
+  const int column = strip.pair() < target.count ? position : target.count;
+  EmissionRing<Weight> ring(lattice, strip, chunks, by_class ? label : column,
+                            by_class ? target.blank : target.count);
   StripEdge<Weight> lower(lattice, strip.first_edge + strip.index - 1);
-  const StripEdge<Weight> upper(lattice, strip.first_edge + strip.index);
-  if (threadIdx.x < 2 * kCtcChunk) {
+  StripEdge<Weight> upper(lattice, strip.first_edge + strip.index);
+  if (threadIdx.x < 2 * kCtcChunk)
     edges[threadIdx.x / kCtcChunk][0][threadIdx.x % kCtcChunk] = Weight::zero();
-  }
-  __syncwarp();
+  observer.prepare();
 
+  // Every warp passes chunks + warps - 1 barriers.
+  const int own_chunks = warp < warps ? chunks : 0, waits = min(warp, warps - 1);
   auto pair = CtcPair<Weight>::start(strip.pair() == 0);
-  for (int chunk = -warp; chunk < chunks + warps - 1 - warp; ++chunk) {
-    if (warp < warps && chunk >= 0 && chunk < chunks) {
-      Weight(*edge)[kCtcChunk] = &edges[chunk & 1][warp];
-      if (receives) lower.receive(chunk, chunks, edge[0]);
-      CtcPair<Weight> emissions[kCtcChunk];
-      ring.take(chunk, emissions);  // its __syncwarp also orders what was received
-      Weight below[kCtcChunk];
+  Edge<Weight>*edge = &edges[0][warp], *other_edge = &edges[1][warp];
+  CtcPair<Weight> emissions[kCtcChunk];
+  ring.take(emissions);
+  for (int i = 0; i < waits; ++i) __syncthreads();
+  for (int left = own_chunks; left > 0; --left) {
+    if (receives) lower.receive(edge, left == 1);
+    const Edge<Weight> below = edge[0];
+    Edge<Weight> labels;
+    observer.begin_chunk(pair);
 #pragma unroll
-      for (int i = 0; i < kCtcChunk; ++i) below[i] = edge[0][i];
-
-      observer.begin_chunk(chunk, pair);
-#pragma unroll
-      for (int i = 0; i < kCtcChunk; ++i) {
-        if (lane_index() == kWarpSize - 1) edge[1][i] = pair.label;
-        const auto advanced = ctc_advance(pair, from_lane_below(pair.label, below[i]), may_skip);
-        observer.step(i, pair, advanced);
-        pair = advanced * emissions[i];
-      }
-      pair = pair.normalized();
-      observer.end_chunk(chunk);
-      if (sends) {
-        __syncwarp();
-        upper.send(chunk, edge[1]);
-      }
+    for (int i = 0; i < kCtcChunk; ++i) {
+      ring.request(i);
+      labels[i] = pair.label;
+      const auto advanced = ctc_advance(pair, from_lane_below(pair.label, below[i]), may_skip);
+      observer.step(i, pair, advanced);
+      pair = advanced * emissions[i];
     }
+    if (lane_index() == kWarpSize - 1) edge[1] = labels;
+    pair = pair.normalized();
+    observer.end_chunk();
+    ring.take(emissions);
+    if (sends) upper.send(edge + 1);
+    ::cuda::std::swap(edge, other_edge);
     __syncthreads();
   }
+  for (int i = waits + own_chunks; i < chunks + warps - 1; ++i) __syncthreads();
+  __pipeline_wait_prior(0);
   return pair;
 }
 

@@ -6,111 +6,145 @@ namespace {
 
 // A chunk's checkpoint is [2, width + 1] pairs: the forward sweep's before its first frame, and the
 // backward sweep's, numbered from the target's end, after the next chunk's first frame.
-template <class Weight>
-struct Checkpointer {
-  CtcPair<Weight>* next;  // null if the thread saves nothing
-  int64_t stride;
+template <class Real>
+class LossObserver {
+ public:
+  using Weight = Probability<Real>;
+  using Pair = CtcPair<Weight>;
 
-  __device__ void begin_chunk(int /*chunk*/, const CtcPair<Weight>& pair) {
-    using Whole = Vector<Weight, 2>;
-    if (next == nullptr) return;
-    *reinterpret_cast<Whole*>(next) = Whole{pair.blank, pair.label};
-    next += stride;
+  __device__ LossObserver(const CtcLossProblem& problem, const Strip& strip, int count, int frames)
+      : problem_(problem),
+        strip_(strip),
+        frames_(frames),
+        saves_(problem.saving && strip.pair() <= count),
+        concludes_(__any_sync(kAllLanes, !strip.reversed && strip.pair() == count)) {
+    const int pairs = problem.targets.width + 1;
+    Real* first =
+        problem.checkpoint<Real>(strip.sample, strip.reversed ? ctc_chunks(frames) - 1 : 0);
+    next_ = reinterpret_cast<Whole*>(first) + strip.reversed * pairs + strip.pair();
+    stride_ = strip.reversed ? -2 * pairs : 2 * pairs;
   }
-  __device__ void step(int, const CtcPair<Weight>&, const CtcPair<Weight>&) {}
-  __device__ void end_chunk(int) {}
+
+  // Whether this warp holds the last blank of the forward sweep.
+  __device__ bool concludes() const { return concludes_; }
+  __device__ double excess() const { return excess_; }
+
+  __device__ void prepare() {
+    if (concludes_) excess_ = sum_excess(problem_.scales<Real>(strip_.sample), frames_);
+  }
+
+  __device__ void begin_chunk(const Pair& pair) {
+    if (saves_) *next_ = Whole{pair.blank, pair.label};
+    next_ += stride_;
+  }
+  __device__ void step(int /*frame*/, const Pair& /*pair*/, const Pair& /*advanced*/) {}
+  __device__ void end_chunk() {}
+
+ private:
+  using Whole = Vector<Weight, 2>;
+
+  const CtcLossProblem& problem_;
+  const Strip& strip_;
+  int frames_;
+  bool saves_, concludes_;
+  Whole* next_;
+  int stride_;
+  double excess_ = 0;
 };
 
-// For a warp. The last to arrive adds up all the samples, in a fixed order.
-template <class Real>
-__device__ void reduce_losses(const LossScratch& scratch, int64_t batch, Real* loss) {
-  unsigned earlier = 0;
-  if (lane_index() == 0) {
-    __threadfence();
-    earlier = atomicAdd(scratch.finished, 1);
-    __threadfence();
-  }
-  if (__shfl_sync(kAllLanes, earlier, 0) != batch - 1) return;
-  __syncwarp();
+// For a warp of the last sample, which waits for the others and adds them up in a fixed order.
+__device__ double sum_losses(PolledWord* losses, int64_t batch) {
+  constexpr int kInFlight = 4;
   double sum = 0;
-#pragma unroll 4
-  for (int64_t n = lane_index(); n < batch; n += kWarpSize) sum += __ldcg(scratch.losses + n);
-  sum = sum_over_warp(sum);
-  if (lane_index() == 0) *loss = Real(sum);
+  for (int64_t first = lane_index(); first < batch; first += kInFlight * kWarpSize) {
+    PolledWord words[kInFlight];
+    bool is_complete = false;
+    while (!is_complete) {
+      is_complete = true;
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const int64_t sample = first + i * kWarpSize;
+        words[i] = sample < batch ? peek(losses + sample) : 0;
+        is_complete &= words[i] != kUnwritten;
+      }
+    }
+#pragma unroll
+    for (const PolledWord word : words) sum += __longlong_as_double(word);
+  }
+  return sum_over_warp(sum);
 }
 
 template <class Real>
-__global__ void __launch_bounds__(kMaxThreads)
-    ctc_loss_sweep(const CtcLossProblem problem, const Lattice lattice, const LossScratch scratch,
-                   Real* loss) {
+__global__ void __launch_bounds__(kMaxThreads, 1)
+    ctc_loss_sweep(const __grid_constant__ CtcLossProblem problem, const Lattice lattice,
+                   PolledWord* losses, Real* loss) {
   using Weight = Probability<Real>;
   const Strip strip(lattice);
   const CtcTarget target = problem.targets.of(problem.scores, strip.sample);
-  const int frames = problem.scores.frames(strip.sample), chunks = ctc_chunks(frames);
-  if (strip.is_first_of_sample()) {
-    check_sample("ctc_loss", problem.scores, problem.targets, strip.sample);
-  }
+  const int frames = problem.scores.frames(strip.sample);
   if (strip.first_pair() > target.count) return;
 
-  const int64_t pairs = problem.targets.width + 1;
-  Checkpointer<Weight> checkpointer{nullptr, strip.reversed ? -2 * pairs : 2 * pairs};
-  if (problem.saving && strip.pair() <= target.count) {
-    Real* first = problem.checkpoint<Real>(strip.sample, strip.reversed ? chunks - 1 : 0);
-    checkpointer.next =
-        reinterpret_cast<CtcPair<Weight>*>(first) + strip.reversed * pairs + strip.pair();
-  }
-  const CtcPair<Weight> pair = sweep<Weight>(lattice, strip, target, chunks, checkpointer);
-  if (strip.reversed || strip.pair() / kWarpSize != target.count / kWarpSize) return;
+  LossObserver<Real> observer(problem, strip, target.count, frames);
+  const CtcPair<Weight> pair = sweep<Weight>(lattice, strip, target, ctc_chunks(frames), observer);
+  if (strip.checks(lattice))
+    check_sample("ctc_loss", problem.scores, problem.targets, strip.sample);
+  if (!observer.concludes()) return;
 
-  const Weight likelihood = move_words(pair.blank, [&](unsigned word) {
-    return __shfl_sync(kAllLanes, word, target.count % kWarpSize);
-  });
-  const double excess = sum_excess(problem.scales<Real>(strip.sample), frames);
   const bool reduces = problem.reduction != CtcReduction::kNone;
-  if (lane_index() == 0) {
-    const double own =
-        problem.conclude(strip.sample, target.fits ? likelihood : Weight::zero(), excess);
+  if (strip.pair() == target.count) {
+    const double own = problem.conclude(strip.sample, target.fits ? pair.blank : Weight::zero(),
+                                        observer.excess());
     if (reduces) {
-      scratch.losses[strip.sample] = own;
+      publish(losses + strip.sample, min(PolledWord(__double_as_longlong(own)), kUnwritten - 1));
     } else {
       loss[strip.sample] = Real(own);
     }
   }
-  if (reduces) reduce_losses(scratch, problem.scores.batch, loss);
+  if (!reduces || strip.sample != problem.scores.batch - 1) return;
+  __syncwarp();
+  const double sum = sum_losses(losses, problem.scores.batch);
+  if (lane_index() == 0) *loss = Real(sum);
 }
 
-struct MoveRecorder {
-  CtcMoves* first;  // null past the last pair
-  int64_t stride;
-  unsigned moves;
+class MoveRecorder {
+ public:
+  using Pair = CtcPair<PathScore>;
 
-  __device__ void begin_chunk(int /*chunk*/, const CtcPair<PathScore>& /*pair*/) { moves = 0; }
-  __device__ void step(int frame, const CtcPair<PathScore>& pair,
-                       const CtcPair<PathScore>& advanced) {
-    moves = ctc_record_moves(moves, frame, pair, advanced);
+  __device__ MoveRecorder(const CtcAlignProblem& problem, const Strip& strip, int count,
+                          CtcMoves* moves)
+      : saves_(strip.pair() <= count),
+        stride_(problem.targets.width + 1),
+        next_(moves + strip.sample * ctc_chunks(problem.scores.steps) * stride_ + strip.pair()) {}
+
+  __device__ void prepare() const {}
+  __device__ void begin_chunk(const Pair& /*pair*/) { moves_ = 0; }
+  __device__ void step(int frame, const Pair& pair, const Pair& advanced) {
+    moves_ = ctc_record_moves(moves_, frame, pair, advanced);
   }
-  __device__ void end_chunk(int chunk) {
-    if (first != nullptr) first[chunk * stride] = CtcMoves(moves);
+  __device__ void end_chunk() {
+    if (saves_) *next_ = CtcMoves(moves_);
+    next_ += stride_;
   }
+
+ private:
+  bool saves_;
+  int stride_;
+  CtcMoves* next_;
+  unsigned moves_ = 0;
 };
 
-__global__ void __launch_bounds__(kMaxThreads)
-    ctc_align_sweep(const CtcAlignProblem problem, const Lattice lattice,
+__global__ void __launch_bounds__(kMaxThreads, 1)
+    ctc_align_sweep(const __grid_constant__ CtcAlignProblem problem, const Lattice lattice,
                     const AlignScratch scratch) {
   const Strip strip(lattice);
   const CtcTarget target = problem.targets.of(problem.scores, strip.sample);
-  if (strip.is_first_of_sample()) {
-    check_sample("ctc_align", problem.scores, problem.targets, strip.sample);
-  }
   if (strip.first_pair() > target.count) return;
 
-  MoveRecorder recorder{nullptr, problem.targets.width + 1, 0};
-  if (strip.pair() <= target.count) {
-    recorder.first = scratch.moves + strip.pair() +
-                     strip.sample * ctc_chunks(problem.scores.steps) * recorder.stride;
-  }
+  MoveRecorder recorder(problem, strip, target.count, scratch.moves);
   const int chunks = ctc_chunks(problem.scores.frames(strip.sample));
   const CtcPair<PathScore> pair = sweep<PathScore>(lattice, strip, target, chunks, recorder);
+  if (strip.checks(lattice))
+    check_sample("ctc_align", problem.scores, problem.targets, strip.sample);
   if (strip.pair() == target.count) {
     scratch.is_aligned[strip.sample] = target.fits && pair.blank.score > PathScore::kImpossible;
   }
@@ -118,11 +152,11 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 }  // namespace
 
-void sweep_loss(const CtcLossProblem& problem, const Lattice& lattice, const LossScratch& scratch,
+void sweep_loss(const CtcLossProblem& problem, const Lattice& lattice, PolledWord* losses,
                 void* loss, cudaStream_t stream) {
   with_real(problem.scores.dtype, [&]<class Real>() {
     launch(ctc_loss_sweep<Real>, Strip::prepare(lattice, problem.scores.batch, stream), problem,
-           lattice, scratch, static_cast<Real*>(loss));
+           lattice, losses, static_cast<Real*>(loss));
   });
 }
 
