@@ -60,7 +60,7 @@ class CtcLoss : public torch::autograd::Function<CtcLoss> {
                             /*zero_infinity=*/true,  // the gradient is the same either way
                             context->saved_data["normalize"].toBool(),
                             context->saved_data["longest"].toOptional<int64_t>()};
-    if (at::GradMode::is_enabled() || has_tangent(upstream)) {
+    if (needs_composite_backward(upstream)) {
       const at::AutoGradMode enable_grad(true);
       const variable_list aliases = fresh_aliases(log_probs);
       return {differentiable_gradients(settings.run_composite(aliases[0]), aliases, upstream)[0],

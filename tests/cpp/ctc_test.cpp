@@ -1,0 +1,64 @@
+#include <ATen/ATen.h>
+#include <gtest/gtest.h>
+#include <seqfuse/ctc.h>
+
+namespace seqfuse {
+namespace {
+
+at::Tensor integers(at::IntArrayRef values) { return at::tensor(values); }
+
+// Scores of one sample whose best path is `path`.
+at::Tensor scores_for(at::IntArrayRef path) {
+  return at::one_hot(integers(path), 4).unsqueeze(1).to(at::kFloat).mul(8);
+}
+
+TEST(Ctc, LossAndGradientMatchFloat64) {
+  at::manual_seed(0);
+  const at::Tensor targets = at::randint(1, 37, {3, 40}, at::kLong);
+  const at::Tensor frames = integers({90, 61, 5}), counts = integers({40, 17, 0});
+  for (const auto dtype : {at::kHalf, at::kFloat, at::kDouble}) {
+    const at::Tensor logits = at::randn({90, 3, 37}).to(dtype).requires_grad_();
+    const at::Tensor exact = logits.detach().to(at::kDouble).requires_grad_();
+    const at::Tensor loss =
+        ctc_loss(logits, targets, frames, counts, CTCLossOptions().reduction(at::Reduction::Sum));
+    const at::Tensor want =
+        at::ctc_loss(exact.log_softmax(2), targets, frames, counts, 0, at::Reduction::Sum);
+    loss.backward();
+    want.backward();
+    EXPECT_NEAR(loss.item<double>(), want.item<double>(), 1e-3);
+    EXPECT_LT(logits.grad().sub(exact.grad()).abs().max().item<double>(),
+              dtype == at::kHalf ? 1e-3 : 1e-6);
+  }
+}
+
+TEST(Ctc, DecodersReadTheBestPath) {
+  const at::Tensor scores = scores_for({1, 1, 3, 1, 2, 3});
+  const CTCGreedyResult greedy = ctc_greedy_decode(scores, {}, CTCPathOptions().blank(3));
+  EXPECT_TRUE(greedy.tokens[0].equal(integers({1, 1, 2, -1, -1, -1})));
+  EXPECT_TRUE(greedy.ends[0].equal(integers({2, 4, 5, -1, -1, -1})));
+  const CTCBeamResult beam =
+      ctc_beam_search(scores, integers({6}), CTCBeamOptions().blank(3).nbest(2));
+  EXPECT_TRUE(beam.tokens[0][0].equal(greedy.tokens[0]));
+  EXPECT_GT(beam.scores[0][0].item<float>(), beam.scores[0][1].item<float>());
+}
+
+TEST(Ctc, AlignmentGivesEachTokenItsFrames) {
+  const CTCAlignment alignment = ctc_align(
+      scores_for({0, 2, 2, 0, 1}), integers({2, 1}).unsqueeze(0), integers({5}), integers({2}));
+  EXPECT_TRUE(alignment.path[0].equal(integers({0, 2, 2, 0, 1})));
+  EXPECT_TRUE(alignment.starts[0].equal(integers({1, 4})));
+  EXPECT_GT(alignment.confidences.min().item<float>(), 0.99);
+}
+
+TEST(Ctc, EditDistanceCountsEachKindOfEdit) {
+  const at::Tensor a = integers({1, 2, 3, 4, 5, 6}).unsqueeze(0);
+  const at::Tensor b = integers({2, 3, 9, 5, 6, 7}).unsqueeze(0);
+  EXPECT_EQ(edit_distance(a, b, integers({6}), integers({6})).item<int64_t>(), 3);
+}
+
+TEST(Ctc, RefusesTheBlankAsALabel) {
+  EXPECT_THROW(ctc_loss(scores_for({1}), integers({0}), integers({1}), integers({1})), c10::Error);
+}
+
+}  // namespace
+}  // namespace seqfuse
