@@ -119,11 +119,17 @@ class Lattice {
             std::min(first_frame + kCtcChunk + 1, target_.count) / kWidth + 1};
   }
 
-  // Reads the chunk's scores, which count as `shift(frame)` lower.
+  // Reads the chunk's scores, which count as `shift(frame)` lower. The chunk `next` comes after it.
   template <class T, class Shift>
-  void gather(const CtcRows& rows, int chunk, Band band, const Shift& shift) {
+  void gather(const CtcRows& rows, int chunk, int next, Band band, const Shift& shift) {
+    constexpr int kPerLine = 64 / sizeof(T);
+    const bool touches_most_lines = target_.classes <= kPerLine * kWidth * (band.last - band.first);
     for (int i = 0; i < frames_in(chunk); ++i) {
       const T* row = rows.at<const T>(chunk * kCtcChunk + i, target_.sample);
+      const T* later =
+          rows.at<const T>(std::clamp(next * kCtcChunk + i, 0, frames_ - 1), target_.sample);
+      for (int c = 0; touches_most_lines && c < target_.classes; c += kPerLine)
+        __builtin_prefetch(later + c);
       shifts_[i] = shift(chunk * kCtcChunk + i);
       blanks_[i] = load_one(row + target_.blank);
       for (int v = band.first; v < band.last; ++v) {
@@ -182,7 +188,15 @@ class Lattice {
   };
 
   template <class T>
-  static SEQFUSE_INLINE Value pick(const T* row, const int* labels) {
+  SEQFUSE_INLINE Value pick(const T* row, const int* labels) const {
+#ifdef SEQFUSE_AVX512
+    if constexpr (std::is_same_v<Widened<T>, float> && std::is_same_v<Real, float>) {
+      if (const int classes = target_.classes; classes > kWidth && classes <= 2 * kWidth) {
+        return _mm512_permutex2var_ps(load(row), _mm512_loadu_si512(labels),
+                                      load(row + kWidth, classes - kWidth));
+      }
+    }
+#endif
     return [&]<int... lane>(std::integer_sequence<int, lane...>) {
       if constexpr (kIsHalf<T> && std::is_same_v<Real, float>) {
         return widen<T>(HalfBits{row[labels[lane]].bits...});

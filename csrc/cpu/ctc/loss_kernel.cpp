@@ -3,6 +3,7 @@
 #include <numeric>
 #include <vector>
 
+#include "cpu/common/memory.h"
 #include "cpu/ctc/kernels.h"
 #include "cpu/ctc/lattice.h"
 #include "cpu/ctc/rows.h"
@@ -75,7 +76,7 @@ class Worker {
     lattice_.start_at(0);
     for (int chunk = 0; target().fits && chunk < lattice_.chunks(); ++chunk) {
       if (problem_.saving) save(chunk, kForward);
-      const Band band = gather(chunk, lattice_.reachable(chunk));
+      const Band band = gather(chunk, chunk + 1, lattice_.reachable(chunk));
       for (int i = 0; i < lattice_.frames_in(chunk); ++i)
         lattice_.advance(i, band, [](auto&&...) {});
       lattice_.normalize(band);
@@ -94,7 +95,7 @@ class Worker {
     for (int chunk = lattice_.chunks() - 1; target().fits && chunk >= 0; --chunk) {
       save(chunk, kBackward);
       if (chunk == 0) break;
-      const Band band = gather(chunk, lattice_.reachable(chunk));
+      const Band band = gather(chunk, chunk - 1, lattice_.reachable(chunk));
       for (int i = lattice_.frames_in(chunk) - 1; i >= 0; --i)
         lattice_.retreat(i, band, [](auto&&...) {});
       lattice_.normalize(band);
@@ -103,7 +104,7 @@ class Worker {
 
   // Calls `write(frame, posteriors)` with each of the chunk's frames' posteriors by class.
   void find_posteriors(int chunk, Real unit, Callback<int, const Real*> write) {
-    const Band band = gather(chunk, carrying_band(chunk, unit));
+    const Band band = gather(chunk, chunk + 1, carrying_band(chunk, unit));
     const int frames = lattice_.frames_in(chunk), vectors = band.last - band.first;
     forwards_.resize(size_t(vectors) * kCtcChunk);
     on_labels_.resize(size_t(vectors) * kLanes<Real>);
@@ -144,10 +145,10 @@ class Worker {
  private:
   const CtcTarget& target() const { return lattice_.target(); }
 
-  Band gather(int chunk, Band band) {
+  Band gather(int chunk, int next, Band band) {
     with_dtype(scores_.dtype, [&]<class T>() {
       if constexpr (std::is_same_v<Widened<T>, Real>) {
-        lattice_.template gather<T>(scores_.rows, chunk, band,
+        lattice_.template gather<T>(scores_.rows, chunk, next, band,
                                     [&](int t) { return scales_[t].shift; });
       }
     });
@@ -258,10 +259,12 @@ void write_chunk(const CtcGradientProblem& problem, Worker<Real>& worker, int64_
   worker.take(sample);
   worker.find_posteriors(chunk, likelihood.exponent, [&](int t, const Real* posteriors) {
     const T* row = scores.rows.at<const T>(t, sample);
+    const T* earlier = scores.rows.at<const T>(std::max(t - 1, 0), sample);
     T* gradient = problem.gradient.at<T>(t, sample);
     const auto [shift, excess] = problem.loss.scales<Real>(sample)[t];
     const bool normalize = scores.normalize;
     for (int c = 0; c < classes; c += kLanes<Real>) {
+      __builtin_prefetch(earlier + c);  // the next to be written
       const Vec<Real> probability =
           normalize ? exp((load(row + c, classes - c) - shift) - excess) : Vec<Real>{};
       store(gradient + c, factor * (probability - load(posteriors + c)), classes - c);
@@ -274,6 +277,9 @@ void write_chunk(const CtcGradientProblem& problem, Worker<Real>& worker, int64_
 template <>
 void compute_loss<kIsa>(const CtcLossProblem& problem, void* loss) {
   with_dtype(problem.scores.dtype, [&]<class T>() {
+    const size_t size = ctc_workspace_size<int64_t>(problem.scores.steps, problem.scores.batch,
+                                                    problem.targets.width, problem.saving);
+    advise_huge_pages(problem.workspace, size * sizeof(Widened<T>));
     write_scales<T>(problem);
     sweep_samples(problem, static_cast<Widened<T>*>(loss));
   });
@@ -284,6 +290,8 @@ void compute_gradient<kIsa>(const CtcGradientProblem& problem) {
   const CtcScores& scores = problem.loss.scores;
   const int chunks = ceil_div(scores.steps, kCtcChunk);
   with_dtype(scores.dtype, [&]<class T>() {
+    advise_huge_pages(problem.gradient.data,
+                      sizeof(T) * scores.steps * scores.batch * scores.classes);
     share_work(scores.batch * chunks, kCtcChunk * (scores.classes + 4 * kFrameCost),
                [&](int64_t first, int64_t last) {
                  Worker<Widened<T>> worker(problem.loss);

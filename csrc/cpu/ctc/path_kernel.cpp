@@ -1,7 +1,8 @@
 // Greedy decoding and forced alignment: a path through the frames, then its tokens.
-#include <memory>
+
 #include <vector>
 
+#include "cpu/common/memory.h"
 #include "cpu/ctc/kernels.h"
 #include "cpu/ctc/lattice.h"
 #include "cpu/ctc/rows.h"
@@ -55,8 +56,10 @@ class Aligner {
     if (!target.fits) return false;
     lattice_.reset(target, scores.frames(sample));
     const int64_t stride = int64_t{lattice_.vectors()} * kWidth;
-    const auto moves = std::make_unique_for_overwrite<CtcMoves[]>(lattice_.chunks() * stride);
-    sweep(moves.get(), stride);
+    const Scratch scratch =
+        allocate_scratch(lattice_.chunks() * stride * int64_t{sizeof(CtcMoves)});
+    auto* moves = reinterpret_cast<CtcMoves*>(scratch.get());
+    sweep(moves, stride);
 
     const int lane = target.count % kWidth;
     const double best = lattice_.finished().blank.score[lane];
@@ -81,7 +84,7 @@ class Aligner {
     for (int chunk = 0; chunk < lattice_.chunks(); ++chunk) {
       const Band band = lattice_.reachable(chunk);
       with_dtype(problem_.scores.dtype, [&]<class T>() {
-        lattice_.gather<T>(problem_.scores.rows, chunk, band, [](int) { return 0.0; });
+        lattice_.gather<T>(problem_.scores.rows, chunk, chunk + 1, band, [](int) { return 0.0; });
       });
       for (int i = 0; i < lattice_.frames_in(chunk); ++i) {
         lattice_.advance(i, band, [&](int v, const auto& pair, const auto& advanced, const auto&) {

@@ -59,7 +59,10 @@ Summary<Real> summarize(const T* row, int count) {
   for (int i = 0; i < whole; i += kWidth) tops = max(load(row + i), tops);
   const Real top = max_lanes(tops);
   Vec<Real> sums = whole < count ? exp(tail - top) : Vec<Real>{};
-  for (int i = 0; i < whole; i += kWidth) sums += exp(load(row + i) - top);
+  for (int i = 0; i < whole; i += kWidth) {
+    __builtin_prefetch(row + count + i);  // most likely the next row
+    sums += exp(load(row + i) - top);
+  }
   return {top, sum_lanes(sums)};
 }
 

@@ -1,0 +1,104 @@
+"""Transcribes a WAV file with wav2vec 2.0 and prints when each word is spoken.
+
+pip install transformers torchaudio
+python examples/speech/transcribe.py speech.wav [--text "what is said"]
+"""
+
+import argparse
+import wave
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import seqfuse
+
+SPACE = "|"  # wav2vec's token between words
+
+
+@dataclass(frozen=True)
+class Word:
+    text: str
+    start: int  # frames
+    end: int
+    confidence: float
+
+
+def read_wav(path: Path) -> tuple[Tensor, int]:
+    """The mean of the channels, and its sampling rate. The model ignores loudness."""
+    with wave.open(str(path)) as file:
+        width, channels, rate = file.getsampwidth(), file.getnchannels(), file.getframerate()
+        data = bytearray(file.readframes(file.getnframes()))
+    if len(data) < width * channels * rate // 10:
+        raise ValueError("it is shorter than a tenth of a second")
+    digits = torch.frombuffer(data, dtype=torch.uint8).view(-1, channels, width)
+    if width == 1:  # the only unsigned format
+        return digits.float().mean((1, 2)) - 128, rate
+    return digits[..., -2:].contiguous().view(torch.int16).float().mean((1, 2)), rate
+
+
+def time_words(logits: Tensor, tokens: Sequence[str], blank: int, text: str | None) -> list[Word]:
+    """Aligns `text`, or else the best transcription, with `(T, 1, C)` logits."""
+    if text is None:
+        best = seqfuse.ctc_beam_search(logits, blank=blank)
+        labels = best.tokens[0, 0, : best.lengths[0, 0]].tolist()
+    else:
+        spelling = SPACE.join(text.upper().split())
+        labels = [tokens.index(letter) for letter in spelling if letter in tokens]
+    targets = torch.tensor([labels], dtype=torch.long)
+    aligned = seqfuse.ctc_align(logits, targets, [len(logits)], [len(labels)], blank)
+    if not aligned.score.isfinite():
+        raise ValueError("it is too short for that text")
+
+    starts, ends = aligned.starts[0].tolist(), aligned.ends[0].tolist()
+    words = []
+    for is_space, run in groupby(range(len(labels)), lambda i: tokens[labels[i]] == SPACE):
+        if not is_space:
+            letters = list(run)
+            spelling = "".join(tokens[labels[i]] for i in letters)
+            confidence = float(aligned.confidences[0, letters].mean())
+            words.append(Word(spelling, starts[letters[0]], ends[letters[-1]], confidence))
+    return words
+
+
+def transcribe(path: Path, name: str, text: str | None) -> None:
+    samples, rate = read_wav(path)
+
+    from torchaudio.functional import resample
+    from transformers import AutoModelForCTC, AutoProcessor
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    processor = AutoProcessor.from_pretrained(name)
+    model = AutoModelForCTC.from_pretrained(name).to(device)
+    model_rate = processor.feature_extractor.sampling_rate
+    audio = resample(samples, rate, model_rate).numpy()
+    inputs = processor(audio=audio, sampling_rate=model_rate, return_tensors="pt").to(device)
+    with torch.inference_mode():
+        logits = model(**inputs).logits.transpose(0, 1)  # seqfuse reads this view as it is
+
+    tokens = processor.tokenizer.convert_ids_to_tokens(range(logits.shape[2]))
+    seconds = model.config.inputs_to_logits_ratio / model_rate
+    words = time_words(logits, tokens, model.config.pad_token_id, text)
+    print(" ".join(word.text for word in words))
+    for word in words:
+        span = f"{word.start * seconds:7.2f} {word.end * seconds:7.2f}"
+        print(f"{span}  {word.confidence:4.0%}  {word.text}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description="Prints each word of a WAV file with its times.")
+    parser.add_argument("wav", type=Path, help="integer PCM, at any rate")
+    parser.add_argument("--text", help="time these words instead of recognising them")
+    parser.add_argument("--model", default="facebook/wav2vec2-base-960h", help="a name or a folder")
+    options = parser.parse_args(argv)
+    try:
+        transcribe(options.wav, options.model, options.text)
+    except (OSError, EOFError, ValueError, wave.Error) as error:
+        parser.exit(1, f"cannot transcribe {options.wav}: {str(error) or 'it is cut short'}\n")
+
+
+if __name__ == "__main__":
+    main()
