@@ -54,11 +54,22 @@ struct alignas(16) CtcRank {
   }
 };
 
+// The key of a candidate that has no weight, or that is already in the beam.
+constexpr int64_t kCtcVoid = INT64_MIN;
+
+// An integer that grows with a normalized weight.
 template <class Real>
-SEQFUSE_INLINE int64_t ctc_key(const ScalarWide<Real>& normalized) {
-  const auto bits = ScalarWideMath<double>::reinterpret<int64_t>(double(normalized.exponent) +
-                                                                 double(normalized.mantissa - 1));
-  return bits < 0 ? bits ^ INT64_MAX : bits;
+SEQFUSE_INLINE int64_t ctc_key(const ScalarWide<Real>& weight) {
+  using Math = ScalarWideMath<Real>;
+  if (weight.is_zero()) return kCtcVoid;
+  if constexpr (std::is_same_v<Real, float>) {
+    const auto high = Math::template reinterpret<int32_t>(weight.exponent);
+    return (int64_t{high < 0 ? high ^ INT32_MAX : high} << 32) |
+           Math::template reinterpret<uint32_t>(weight.mantissa);
+  } else {
+    const auto bits = Math::template reinterpret<int64_t>(weight.exponent + (weight.mantissa - 1));
+    return bits < 0 ? bits ^ INT64_MAX : bits;
+  }
 }
 
 // Prefixes are told apart by a 64-bit hash of their tokens.
@@ -70,19 +81,17 @@ SEQFUSE_INLINE uint64_t ctc_extend_hash(uint64_t hash, int token) {
 }
 
 template <class Real>
-struct CtcPrefix {
+struct alignas(16) CtcPrefix {
   using Weight = ScalarWide<Real>;
 
   Weight blank, label, total;  // of the paths that end in a blank, in the last token, in either
-  Weight repeat;               // the last token's emission in the coming frame
   uint64_t hash, parent_hash;
   int64_t node;  // while `is_new`, its parent's
   int last, length;
   bool is_new;
 
   static SEQFUSE_INLINE CtcPrefix empty(int blank) {
-    return {Weight::one(), Weight::zero(), Weight::one(), Weight::zero(), 1, 0, -1, blank, 0,
-            false};
+    return {Weight::one(), Weight::zero(), Weight::one(), 1, 0, -1, blank, 0, false};
   }
 
   SEQFUSE_INLINE Weight leading_to(int token) const {
@@ -103,66 +112,73 @@ struct CtcPrefix {
   }
 };
 
+// The beam's slots by hash, with linear probing.
+struct CtcIndex {
+  static constexpr int kEmpty = -1;
+
+  int* slots;
+  int size;  // a power of two, above the beam's width
+
+  static SEQFUSE_INLINE int size_for(int beam_width) {
+    int size = 1;
+    while (size < 8 * beam_width) size *= 2;
+    return size;
+  }
+
+  // The first place, in the order of probing, that `accepts(place)`.
+  template <class Accepts>
+  SEQFUSE_INLINE int* probe(uint64_t hash, const Accepts& accepts) const {
+    int at = int(hash & (size - 1));
+    while (!accepts(slots + at)) at = (at + 1) & (size - 1);
+    return slots + at;
+  }
+};
+
 // The prefixes before a frame, best first, and what the frame offers.
+//
+// Each prefix has two leading candidates: itself, and itself with the best token. In a full beam,
+// the better ones of each fill the next beam, so the weakest of those is a threshold for all.
 template <class Real>
 struct CtcBeam {
   using Weight = ScalarWide<Real>;
   using Prefix = CtcPrefix<Real>;
 
   const Prefix* prefixes;
-  int size, width;
+  CtcIndex index;
   const CtcOffer<Real>* offers;
-  int offered;
-
-  // A candidate with a lower key cannot enter the next beam. In a full beam, every prefix has a
-  // candidate through the blank, and one through the better of two tokens that is not its last.
-  SEQFUSE_INLINE int64_t threshold() const {
-    const int64_t possible = ctc_key(Weight{1, Weight::Format::kFloor / 2});
-    if (size < width) return possible;
-    const Weight& worst = prefixes[size - 1].total;
-    const int64_t by_blank = ctc_key((worst * offers[0].weight).normalized());
-    const int64_t by_token =
-        offered < 2 ? possible : ctc_key((worst * offers[2].weight).normalized());
-    const int64_t bound = by_blank > by_token ? by_blank : by_token;
-    return bound > possible ? bound : possible;
-  }
 
   // The prefix in `slot` after a frame that adds no token to it, or its last token to its parent.
-  SEQFUSE_INLINE Prefix kept(int slot) const {
+  // `repeat` is that token's emission.
+  SEQFUSE_INLINE Prefix kept(int slot, const Weight& repeat) const {
     Prefix next = prefixes[slot];
-    if (const int parent = find(next.parent_hash); parent >= 0) {
+    if (const int parent = find(next.parent_hash); parent != CtcIndex::kEmpty) {
       next.label = next.label + prefixes[parent].leading_to(next.last);
     }
-    next.label = (next.label * next.repeat).normalized();
+    next.label = (next.label * repeat).normalized();
     next.blank = (next.total * offers[0].weight).normalized();
     next.total = (next.blank + next.label).normalized();
     return next;
   }
 
-  // The prefix in `slot` with the offered token of rank `choice`. Void if holds() its result.
+  // The prefix in `slot` with the offered token of rank `choice`. Void if the beam holds() it.
   SEQFUSE_INLINE Prefix extended(int slot, int choice) const {
     const Prefix& parent = prefixes[slot];
     const CtcOffer<Real>& offer = offers[1 + choice];
     const Weight weight = (parent.leading_to(offer.token) * offer.weight).normalized();
-    return {Weight::zero(),
-            weight,
-            weight,
-            Weight::zero(),
-            ctc_extend_hash(parent.hash, offer.token),
-            parent.hash,
-            parent.node,
-            offer.token,
-            parent.length + 1,
-            true};
+    const uint64_t hash = ctc_extend_hash(parent.hash, offer.token);
+    return {Weight::zero(),    weight, weight, hash, parent.hash, parent.node, offer.token,
+            parent.length + 1, true};
   }
 
-  SEQFUSE_INLINE bool holds(const Prefix& prefix) const { return find(prefix.hash) >= 0; }
+  SEQFUSE_INLINE bool holds(const Prefix& prefix) const {
+    return find(prefix.hash) != CtcIndex::kEmpty;
+  }
 
  private:
   SEQFUSE_INLINE int find(uint64_t hash) const {
-    int found = -1;
-    for (int slot = 0; slot < size; ++slot) found = prefixes[slot].hash == hash ? slot : found;
-    return found;
+    return *index.probe(hash, [&](const int* slot) {
+      return *slot == CtcIndex::kEmpty || prefixes[*slot].hash == hash;
+    });
   }
 };
 

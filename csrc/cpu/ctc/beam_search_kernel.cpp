@@ -34,8 +34,8 @@ class Search {
           summarize(row_.data(), scores_.classes).scale(scores_.normalize);
       excess += scale.excess;
       make_offers(scale.shift);
-      for (Prefix& prefix : prefixes_) prefix.repeat = Weight::exp(row_[prefix.last] - scale.shift);
-      weigh_candidates();
+      index_prefixes();
+      weigh_candidates(scale.shift);
       place_candidates(t);
     }
     const int64_t token_count = int64_t{problem_.nbest} * scores_.steps;
@@ -83,31 +83,46 @@ class Search {
 
   bool is_full() const { return int(best_.size()) == offered_; }
 
-  void weigh_candidates() {
-    const CtcBeam<Real> beam{prefixes_.data(), int(prefixes_.size()), problem_.beam_width,
-                             offers_.data(), offered_};
-    int64_t threshold = beam.threshold(), weakest_kept = INT64_MAX;
-    candidates_.clear();
-    ranks_.clear();
-    const auto admit = [&](const Prefix& candidate, int64_t key) {
-      ranks_.push_back({key, int(candidates_.size())});
-      candidates_.push_back(candidate);
-    };
-    for (int slot = 0; slot < beam.size; ++slot) {
-      const Prefix candidate = beam.kept(slot);
-      const int64_t key = ctc_key(candidate.total);
-      weakest_kept = std::min(weakest_kept, key);
-      if (key >= threshold) admit(candidate, key);
+  CtcIndex index() { return {index_.data(), int(index_.size())}; }
+
+  void index_prefixes() {
+    index_.assign(CtcIndex::size_for(int(prefixes_.size())), CtcIndex::kEmpty);
+    for (size_t slot = 0; slot < prefixes_.size(); ++slot) {
+      *index().probe(prefixes_[slot].hash, [](const int* at) { return *at == CtcIndex::kEmpty; }) =
+          int(slot);
     }
-    if (beam.size == beam.width) threshold = std::max(threshold, weakest_kept);
-    for (int slot = 0; slot < beam.size; ++slot) {
-      for (int k = 0; k < ctc_useful_tokens(slot, beam.width, offered_); ++k) {
-        const Prefix candidate = beam.extended(slot, k);
-        const int64_t key = ctc_key(candidate.total);
-        if (key < threshold && candidate.last != prefixes_[slot].last)
-          break;  // the rest weigh less
-        if (key >= threshold && !beam.holds(candidate)) admit(candidate, key);
+  }
+
+  void weigh_candidates(Real shift) {
+    const CtcBeam<Real> beam{prefixes_.data(), index(), offers_.data()};
+    const int size = int(prefixes_.size());
+    candidates_.clear();
+    int64_t threshold = size == problem_.beam_width ? INT64_MAX : kCtcVoid;
+    for (int slot = 0; slot < size; ++slot) {
+      const Weight repeat = Weight::exp(row_[prefixes_[slot].last] - shift);
+      int64_t leading = ctc_key(candidates_.emplace_back(beam.kept(slot, repeat)).total);
+      if (offered_ > 0) {
+        const Prefix first = beam.extended(slot, 0);
+        if (ctc_key(first.total) > leading && !beam.holds(first)) leading = ctc_key(first.total);
       }
+      threshold = std::min(threshold, leading);
+    }
+    threshold = std::max(threshold, kCtcVoid + 1);
+
+    for (int slot = 0; slot < size; ++slot) {
+      for (int k = 0; k < ctc_useful_tokens(slot, problem_.beam_width, offered_); ++k) {
+        const Prefix candidate = beam.extended(slot, k);
+        if (ctc_key(candidate.total) >= threshold) {
+          if (!beam.holds(candidate)) candidates_.push_back(candidate);
+        } else if (candidate.last != prefixes_[slot].last) {
+          break;  // the rest weigh less
+        }
+      }
+    }
+    ranks_.clear();
+    for (size_t i = 0; i < candidates_.size(); ++i) {
+      if (const int64_t key = ctc_key(candidates_[i].total); key >= threshold)
+        ranks_.push_back({key, int(i)});
     }
   }
 
@@ -131,6 +146,7 @@ class Search {
   std::vector<CtcOffer<Real>> offers_;
   std::vector<Prefix> prefixes_, candidates_;
   std::vector<CtcRank> ranks_;
+  std::vector<int> index_;
   std::unique_ptr<CtcNode[]> nodes_;  // [steps, beam_width]
 };
 

@@ -143,8 +143,11 @@ __global__ void __launch_bounds__(kMaxThreads)
       const CtcChoice<Real> taken = best_of_warp(left);
       if (group.lane == rank) own = taken;
       const int column = taken.token % kWarpSize;
-      const CtcChoice<Real> next =
-          best_of_warp(best_below(taken, column + group.lane * kWarpSize, kWarpSize * kWarpSize));
+      CtcChoice<Real> next{-kInfinity, INT_MAX};
+      if (scores.classes > kWarpSize) {
+        next =
+            best_of_warp(best_below(taken, column + group.lane * kWarpSize, kWarpSize * kWarpSize));
+      }
       if (group.lane == column) left = next;
     }
     if (first + group.lane < offered) {

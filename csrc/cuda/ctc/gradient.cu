@@ -49,7 +49,8 @@ struct PosteriorTable {
 
   // For the whole warp. Negative for a class that is not wanted, or is another block's.
   __device__ int slot_of(int own, bool is_wanted) const {
-    int slot = is_wanted && own >= first && own < last ? own & (slots - 1) : -1;
+    const int home = is_direct() ? own - first : own & (slots - 1);
+    int slot = is_wanted && own >= first && own < last ? home : -1;
     for (bool searches = slot >= 0 && !is_direct(); __any_sync(kAllLanes, searches);) {
       const int found = searches ? atomicCAS(classes + slot, kEmpty, own) : own;
       searches = found != kEmpty && found != own;
@@ -205,12 +206,12 @@ struct Chunk {
          at += blockDim.x) {
       const int own = all_classes ? table.first + at : table.classes[at];
       if (own == table.kEmpty) continue;
-      const int slot = all_classes ? own & (table.slots - 1) : at;
+
       Fixed<Real> sums[kCtcChunk];
       T scores[kCtcChunk];
 #pragma unroll
       for (int i = 0; i < kCtcChunk; ++i) {
-        sums[i] = table.sums[i * table.slots + slot];
+        sums[i] = table.sums[i * table.slots + at];
         scores[i] = row(min(i, frames - 1))[own];
       }
 #pragma unroll

@@ -34,12 +34,13 @@ int shared_budget(const DeviceLimits& limits) {
 }  // namespace
 
 int plan_frame_lanes(const Shape& shape, const DeviceLimits& limits, const PlanOverrides& forced) {
+  // Each thread has a fixed cost, so it takes two passes' worth while there are enough frames.
   const int64_t one_pass = power_of_two_above(ceil_div(row_bytes(shape), kBytesInFlight));
   const int columns = std::min(shape.classes, shape.width + 1);
-  int64_t lanes = within(std::max(one_pass, power_of_two_above(columns / 4)), 4, kWarp);
-  // More than a warp costs a barrier, and pays once the frames alone make too few waves.
-  const int64_t enough_threads = int64_t{limits.multiprocessors} * 2048;
-  while (lanes < one_pass / 2 && shape.batch * shape.steps * lanes < enough_threads) lanes *= 2;
+  int64_t lanes = within(std::max(one_pass / 2, power_of_two_above(columns / 16)), 4, kWarp);
+  const int64_t enough_threads = int64_t{limits.multiprocessors} * 768;
+  const int64_t useful = std::max(one_pass, power_of_two_above(columns / 4));
+  while (lanes < useful && shape.batch * shape.steps * lanes < enough_threads) lanes *= 2;
   return within(power_of_two_above(forced.value_or("lanes", lanes)), 1, kMaxThreads);
 }
 
@@ -77,9 +78,9 @@ GradientPlan plan_gradient(const Shape& shape, const DeviceLimits& limits,
   int64_t range = forced.value_or("range", round_up(ceil_div(shape.classes, ranges), 32));
   range = within(range, 1, label_slots > most_slots ? most_slots : shape.classes);
 
-  const int64_t direct_slots = power_of_two_above(range);
-  const int slots =
-      int(direct_slots <= kFewClasses ? direct_slots : std::min(direct_slots, label_slots));
+  const int64_t most_direct =
+      std::min(std::max(forced.value_or("direct", kFewClasses), label_slots), most_slots);
+  const int slots = int(range <= most_direct ? range : label_slots);
   // Small blocks overlap each other's latencies, so they grow only to fill the GPU or to stream.
   const int64_t to_fill = ceil_div(limits.multiprocessors * 12, chunks);
   const int64_t for_tiles =
@@ -99,7 +100,7 @@ BeamPlan plan_beam(const Shape& shape, int beam_width, const DeviceLimits& limit
   for (int slot = 0; slot < beam_width; ++slot) {
     plan.extensions += ctc_useful_tokens(slot, beam_width, plan.offered);
   }
-  // One warp more than the candidates need fetches the next frame.
+  // A thread for each candidate, and a warp that fetches the next frame.
   const int warps = ceil_div(beam_width, kWarp) + ceil_div(plan.extensions, kWarp) + 1;
   plan.threads = kWarp * within(forced.value_or("warps", warps), 1, 2 * kMaxWarps);
   plan.state_bytes = shape.dtype == Dtype::kFloat64

@@ -41,11 +41,11 @@ SweepPlan plan_sweep(const Shape& shape, int directions, int weight_bytes,
                      const DeviceLimits& limits, const PlanOverrides& forced);
 
 // A block writes one chunk of frames for one range of classes, and sums their posteriors in a hash
-// table. Forced by "gradient_warps" and "range".
+// table. Forced by "gradient_warps", "range" and "direct", the most classes that get a slot each.
 struct GradientPlan {
   int warps;
   int range, ranges;
-  int slots;  // a power of two
+  int slots;  // one for each class of the range, or else a power of two
   size_t shared_bytes;
 };
 
