@@ -77,10 +77,10 @@ class Batch:
     def stock_steps(self, dtype: torch.dtype = torch.float) -> "list[partial[Tensor]]":
         """PyTorch's own kernels, then cuDNN's, which it picks for int32 targets on the host."""
         logits = self.logits.double() if dtype == torch.double else self.logits
-        lengths = self.frames.tolist(), self.counts.tolist()
+        frames, counts = self.frames.cpu(), self.counts.cpu()
 
         def gradient(targets: Tensor) -> Tensor:
-            loss = F.ctc_loss(logits.log_softmax(2, dtype=dtype), targets, *lengths)
+            loss = F.ctc_loss(logits.log_softmax(2, dtype=dtype), targets, frames, counts)
             return torch.autograd.grad(loss, logits)[0]
 
         steps = [partial(gradient, self.targets)]

@@ -15,7 +15,7 @@ constexpr int kWarp = 32;
 constexpr int kMaxWarps = kMaxThreads / kWarp;
 constexpr int kBytesInFlight = 64;  // a thread's, while it streams through a frame
 constexpr int kStaticSharedBytes = 4096;
-constexpr int kFewClasses = 256;  // up to here, a slot for each class saves a pass over the rows
+constexpr int kFewClasses = 256;  // up to here, tables by class beat tables by label
 
 int64_t power_of_two_above(int64_t value) {
   return int64_t(std::bit_ceil(uint64_t(std::max<int64_t>(value, 1))));
@@ -37,7 +37,7 @@ int plan_frame_lanes(const Shape& shape, const DeviceLimits& limits, const PlanO
   // Each thread has a fixed cost, so it takes two passes' worth while there are enough frames.
   const int64_t one_pass = power_of_two_above(ceil_div(row_bytes(shape), kBytesInFlight));
   const int columns = std::min(shape.classes, shape.width + 1);
-  int64_t lanes = within(std::max(one_pass / 2, power_of_two_above(columns / 16)), 4, kWarp);
+  int64_t lanes = within(std::max(one_pass / 2, power_of_two_above(columns / 8)), 4, kWarp);
   const int64_t enough_threads = int64_t{limits.multiprocessors} * 768;
   const int64_t useful = std::max(one_pass, power_of_two_above(columns / 4));
   while (lanes < useful && shape.batch * shape.steps * lanes < enough_threads) lanes *= 2;
@@ -51,8 +51,9 @@ size_t SweepPlan::shared_bytes() const {
 SweepPlan plan_sweep(const Shape& shape, int directions, int weight_bytes,
                      const DeviceLimits& limits, const PlanOverrides& forced) {
   SweepPlan plan{plan_frame_lanes(shape, limits, forced), false, 0, 1, 0, directions, weight_bytes};
-  plan.by_class =
-      forced.strategy.empty() ? shape.classes <= shape.width + 1 : forced.allows("by_class");
+  // A warp's reads from a long row of classes are scattered, which only a far smaller table repays.
+  const int most_classes = std::max(std::min(shape.width + shape.width / 4 + 1, kFewClasses), shape.width / 2);
+  plan.by_class = forced.strategy.empty() ? shape.classes <= most_classes : forced.allows("by_class");
   plan.columns = plan.by_class ? shape.classes : shape.width + 1;
 
   // A warp is fastest with a scheduler to itself, and a multiprocessor has four.
@@ -82,13 +83,11 @@ GradientPlan plan_gradient(const Shape& shape, const DeviceLimits& limits,
       std::min(std::max(forced.value_or("direct", kFewClasses), label_slots), most_slots);
   const int slots = int(range <= most_direct ? range : label_slots);
   // Small blocks overlap each other's latencies, so they grow only to fill the GPU or to stream.
-  const int64_t to_fill = ceil_div(limits.multiprocessors * 12, chunks);
-  const int64_t for_tiles =
-      std::min<int64_t>(ceil_div(shape.width + 1, kTileStride), std::max<int64_t>(to_fill, 2));
-  const int64_t for_rows = std::min<int64_t>(ceil_div(range * size_of(shape.dtype), 1024),
-                                             std::max<int64_t>(to_fill, 4));
+  const int64_t to_fill = ceil_div(limits.multiprocessors * 16, chunks * ceil_div(shape.classes, range));
+  const int64_t for_tiles = std::min<int64_t>(ceil_div(shape.width + 1, kTileStride), to_fill);
+  const int64_t for_rows = std::min<int64_t>(ceil_div(range * size_of(shape.dtype), 1024), 4);
   const int64_t for_table = slots * slot_bytes / 8192;
-  const int64_t warps = power_of_two_above(std::max({for_tiles, for_rows, for_table}));
+  const int64_t warps = power_of_two_above(std::max({for_tiles, for_rows, for_table, std::min<int64_t>(to_fill, 2)}));
   return {within(forced.value_or("gradient_warps", warps), 1, kMaxWarps), int(range),
           int(ceil_div(shape.classes, range)), slots, size_t(slots) * slot_bytes};
 }
