@@ -56,9 +56,8 @@ class Aligner {
     if (!target.fits) return false;
     lattice_.reset(target, scores.frames(sample));
     const int64_t stride = int64_t{lattice_.vectors()} * kWidth;
-    const Scratch scratch =
-        allocate_scratch(lattice_.chunks() * stride * int64_t{sizeof(CtcMoves)});
-    auto* moves = reinterpret_cast<CtcMoves*>(scratch.get());
+    const Scratch scratch(lattice_.chunks() * stride * int64_t{sizeof(CtcMoves)});
+    auto* moves = reinterpret_cast<CtcMoves*>(scratch.data());
     sweep(moves, stride);
 
     const int lane = target.count % kWidth;

@@ -12,7 +12,7 @@ namespace {
 template <class Real>
 struct RawScore {
   Real whole;
-  unsigned short half;
+  unsigned half;
 
   __device__ void load(const void* base, Dtype dtype, int64_t at) {
     if (size_of(dtype) == sizeof(Real)) {
@@ -80,7 +80,7 @@ class Search {
       const int count = listed;
       place_candidates(count, t);
       keep_repeat(fetched, helper);
-      if (helper <= offered_) offers()[helper] = fetched.offer;
+      if (helper <= offered_) offers()[helper] = {fetched.weight, fetched.token};
       fetch_offers(next, helper + blockDim.x);
       size_ = min(count, width_);
       __syncthreads();
@@ -89,8 +89,10 @@ class Search {
   }
 
  private:
+  // Without padding, whose bytes the compiler would wait for and unpack.
   struct Fetched {
-    CtcOffer<Real> offer;
+    Weight weight;
+    int token;
     RawScore<Real> score;
     Real shift;
   };
@@ -141,7 +143,9 @@ class Search {
     if (i >= width_ + offered_) return fetched;
     const int token =
         i >= width_ ? offers()[1 + i - width_].token : (i < size_ ? prefixes()[i].last : 0);
-    fetched.offer = all_offers_[int64_t{frame} * (offered_ + 1) + min(i, offered_)];
+    const CtcOffer<Real>& offer = all_offers_[int64_t{frame} * (offered_ + 1) + min(i, offered_)];
+    fetched.weight = offer.weight;
+    fetched.token = offer.token;
     fetched.shift = scales_[frame].shift;
     fetched.score.load(
         scores.rows.data, scores.dtype,

@@ -110,14 +110,15 @@ struct Chunk {
     const int last = min(table.last, table.first + kMostLines * kPerLine);
     const T* own = row(min(int(threadIdx.x % kCtcChunk), frames - 1));
 #pragma unroll 1
-    for (int c = table.first + threadIdx.x / kCtcChunk * kPerLine; c < last; c += blockDim.x / kCtcChunk * kPerLine) {
+    for (int c = table.first + threadIdx.x / kCtcChunk * kPerLine; c < last;
+         c += blockDim.x / kCtcChunk * kPerLine) {
       prefetch_to_l2(own + c);
     }
   }
 
   // For the whole block. It does not wait for the other warps' tiles.
   __device__ void sum_posteriors() const {
-if (problem.scores.normalize) prefetch_rows();
+    if (problem.scores.normalize) prefetch_rows();
     if (const int i = threadIdx.x; i < kCtcChunk) {
       const int frame = min(i, frames - 1);
       const auto scale = problem.scales<Real>(target.sample)[index * kCtcChunk + frame];

@@ -52,8 +52,10 @@ SweepPlan plan_sweep(const Shape& shape, int directions, int weight_bytes,
                      const DeviceLimits& limits, const PlanOverrides& forced) {
   SweepPlan plan{plan_frame_lanes(shape, limits, forced), false, 0, 1, 0, directions, weight_bytes};
   // A warp's reads from a long row of classes are scattered, which only a far smaller table repays.
-  const int most_classes = std::max(std::min(shape.width + shape.width / 4 + 1, kFewClasses), shape.width / 2);
-  plan.by_class = forced.strategy.empty() ? shape.classes <= most_classes : forced.allows("by_class");
+  const int most_classes =
+      std::max(std::min(shape.width + shape.width / 4 + 1, kFewClasses), shape.width / 2);
+  plan.by_class =
+      forced.strategy.empty() ? shape.classes <= most_classes : forced.allows("by_class");
   plan.columns = plan.by_class ? shape.classes : shape.width + 1;
 
   // A warp is fastest with a scheduler to itself, and a multiprocessor has four.
@@ -83,11 +85,13 @@ GradientPlan plan_gradient(const Shape& shape, const DeviceLimits& limits,
       std::min(std::max(forced.value_or("direct", kFewClasses), label_slots), most_slots);
   const int slots = int(range <= most_direct ? range : label_slots);
   // Small blocks overlap each other's latencies, so they grow only to fill the GPU or to stream.
-  const int64_t to_fill = ceil_div(limits.multiprocessors * 16, chunks * ceil_div(shape.classes, range));
+  const int64_t to_fill =
+      ceil_div(limits.multiprocessors * 16, chunks * ceil_div(shape.classes, range));
   const int64_t for_tiles = std::min<int64_t>(ceil_div(shape.width + 1, kTileStride), to_fill);
   const int64_t for_rows = std::min<int64_t>(ceil_div(range * size_of(shape.dtype), 1024), 4);
   const int64_t for_table = slots * slot_bytes / 8192;
-  const int64_t warps = power_of_two_above(std::max({for_tiles, for_rows, for_table, std::min<int64_t>(to_fill, 2)}));
+  const int64_t warps =
+      power_of_two_above(std::max({for_tiles, for_rows, for_table, std::min<int64_t>(to_fill, 2)}));
   return {within(forced.value_or("gradient_warps", warps), 1, kMaxWarps), int(range),
           int(ceil_div(shape.classes, range)), slots, size_t(slots) * slot_bytes};
 }
