@@ -19,8 +19,8 @@ TEST(Ctc, LossAndGradientMatchFloat64) {
   for (const auto dtype : {at::kHalf, at::kFloat, at::kDouble}) {
     const at::Tensor logits = at::randn({90, 3, 37}).to(dtype).requires_grad_();
     const at::Tensor exact = logits.detach().to(at::kDouble).requires_grad_();
-    const at::Tensor loss =
-        ctc_loss(logits, targets, frames, counts, CTCLossOptions().reduction(at::Reduction::Sum));
+    const at::Tensor loss = seqfuse::ctc_loss(logits, targets, frames, counts,
+                                              CTCLossOptions().reduction(at::Reduction::Sum));
     const at::Tensor want =
         at::ctc_loss(exact.log_softmax(2), targets, frames, counts, 0, at::Reduction::Sum);
     loss.backward();
@@ -57,7 +57,8 @@ TEST(Ctc, EditDistanceCountsEachKindOfEdit) {
 }
 
 TEST(Ctc, RefusesTheBlankAsALabel) {
-  EXPECT_THROW(ctc_loss(scores_for({1}), integers({0}), integers({1}), integers({1})), c10::Error);
+  EXPECT_THROW(seqfuse::ctc_loss(scores_for({1}), integers({0}), integers({1}), integers({1})),
+               c10::Error);
 }
 
 }  // namespace
