@@ -33,22 +33,23 @@ struct EndMover {
   }
 };
 
-// A block has one frame.
+// A block has one row. Only a padded batch's rows can be padding.
 template <class T>
 __global__ void restore_hidden(const __grid_constant__ Recurrence pass, Matrix rows) {
   using Real = Accumulator<T>;
-  const int64_t time = blockIdx.x / pass.batch.size, sequence = blockIdx.x % pass.batch.size;
-  const bool is_padding = time >= pass.batch.length(sequence);
-  if (is_padding && pass.batch.offsets != nullptr) return;
-  const int64_t row = pass.batch.row(time, sequence);
-  for (int unit = threadIdx.x; unit < rows.columns; unit += blockDim.x) {
-    Real hidden = 0;
-    if (!is_padding && unit % int(pass.padded_hidden) < pass.hidden) {
-      const auto gates = reinterpret_cast<SavedGates<T>*>(pass.gates.row<T>(row))[unit].unpack();
-      const Real cell = next_cell(gates, pass.cells.row<Real>(row)[unit]);
-      hidden = hidden_state(gates, ExactMath::tanh(cell));
+  const Batch& batch = pass.batch;
+  for (int64_t row = blockIdx.x; row < rows.rows; row += gridDim.x) {
+    const bool is_padding =
+        batch.offsets == nullptr && row / batch.size >= batch.length(row % batch.size);
+    for (int unit = threadIdx.x; unit < rows.columns; unit += blockDim.x) {
+      Real hidden = 0;
+      if (!is_padding && unit % int(pass.padded_hidden) < pass.hidden) {
+        const auto gates = reinterpret_cast<SavedGates<T>*>(pass.gates.row<T>(row))[unit].unpack();
+        const Real cell = next_cell(gates, pass.cells.row<Real>(row)[unit]);
+        hidden = hidden_state(gates, ExactMath::tanh(cell));
+      }
+      rows.row<T>(row)[unit] = T(hidden);
     }
-    rows.row<T>(row)[unit] = T(hidden);
   }
 }
 
@@ -68,8 +69,9 @@ void read_ends(const Recurrence& pass, End end, const Matrix& rows, const Array3
 
 void recompute_hidden(const Recurrence& pass, const Matrix& rows, cudaStream_t stream) {
   constexpr int kThreads = 128;
+  constexpr int64_t kMostBlocks = 1 << 20;
   with_dtype(pass.dtype, [&]<class T>() {
-    launch(restore_hidden<T>, {dim3(pass.batch.steps * pass.batch.size), kThreads, 0, stream}, pass,
+    launch(restore_hidden<T>, {dim3(std::min(rows.rows, kMostBlocks)), kThreads, 0, stream}, pass,
            rows);
   });
 }

@@ -101,6 +101,7 @@ class Call {
                           context.allows_tf32,
                           given.steps,
                           given.batch,
+                          given.frames,
                           given.padded_hidden(),
                           given.has_projection() ? given.outputs : 0,
                           int(given.directions)};

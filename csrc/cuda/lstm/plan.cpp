@@ -12,16 +12,20 @@ namespace {
 
 constexpr int kReservedSharedBytes = 1024;  // by the driver, for each block
 constexpr int kMostTiles = 64;
+constexpr int64_t kSmallTableBytes = 64 << 20;
 
 const char* name_of(Exchange exchange) {
   return exchange == Exchange::kCluster ? "cluster" : "polled";
 }
 
 bool can_be_persistent(const Problem& problem, const Device& device) {
-  const int64_t cells =
-      problem.steps * round_up(problem.batch, kTile) * problem.directions * problem.padded_hidden;
+  const int64_t places = problem.steps * round_up(problem.batch, kTile) * problem.directions;
+  // The table of turns has 16 bytes a place, also where a packed batch has no frame.
+  const int64_t table_bytes = 16 * places,
+                gate_bytes = 8 * problem.frames * problem.directions * problem.padded_hidden;
   return problem.dtype != Dtype::kFloat64 && device.limits.architecture >= 80 &&
-         cells <= std::numeric_limits<uint32_t>::max();
+         places * problem.padded_hidden <= std::numeric_limits<uint32_t>::max() &&
+         table_bytes <= std::max(gate_bytes, kSmallTableBytes);
 }
 
 // The kernels rely on it: see full_chunks.

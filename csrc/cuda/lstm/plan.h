@@ -15,7 +15,7 @@ struct Problem {
   Pass pass;
   Dtype dtype;
   bool allows_tf32;
-  int64_t steps, batch, padded_hidden;
+  int64_t steps, batch, frames, padded_hidden;
   int64_t projection;  // its size, or 0
   int directions;
 

@@ -35,7 +35,7 @@ inline Matrix run_steps(const Context& context, const Plan& plan, const Backward
     if (pass.has_projection()) return run_folded(context, plan, pass);
     if (const auto bias_rows = run_persistent(context, plan, pass)) return *bias_rows;
   }
-  run_stepwise(context, pass);
+  context.scoped([&] { run_stepwise(context, pass); });
   return pass.grad_gates;
 }
 

@@ -1,5 +1,5 @@
-// A thread has a few columns of one slot. The kernels start while the product before them is still
-// running: they read what it does not touch, and only then wait for it.
+// A thread has kEach columns of one slot, kAcross apart. The kernels start while the product before
+// them is still running: they read what it does not touch, and only then wait for it.
 #include "core/integer.h"
 #include "cuda/common/dependent_launch.cuh"
 #include "cuda/common/ptx_memory.cuh"
@@ -12,14 +12,25 @@ namespace {
 using namespace seqfuse::lstm;
 
 constexpr int kAcross = 64, kDown = 4, kThreads = kAcross * kDown;
-constexpr int kEach = 4;  // a thread's columns, kAcross apart
 
 template <class T>
 using MathFor = std::conditional_t<sizeof(T) == 2, FastMath, ExactMath>;
 
-Launch over(const Recurrence& pass, Step step, int64_t columns, cudaStream_t stream) {
-  return {dim3(ceil_div(step.slots, kDown), ceil_div(columns, kAcross * kEach), pass.directions),
-          dim3(kAcross, kDown), 0, stream};
+// `pick<T, kEach>()` names the kernel. Several columns a thread save index arithmetic, but only
+// once the threads outnumber what the GPU runs at a time.
+template <class Pick, class Pass, class... Arguments>
+void launch_step(const Pick& pick, int64_t columns, cudaStream_t stream, const Pass& pass,
+                 Step step, const Arguments&... arguments) {
+  constexpr int kSeveral = 4, kThreadsOfMultiprocessor = 1024;
+  const bool is_large = step.slots * columns * pass.directions >
+                        int64_t(kThreadsOfMultiprocessor) * device_limits().multiprocessors;
+  const dim3 grid(ceil_div(step.slots, kDown),
+                  ceil_div(columns, kAcross * (is_large ? kSeveral : 1)), pass.directions);
+  with_dtype(pass.dtype, [&]<class T>() {
+    launch_dependent(
+        is_large ? pick.template operator()<T, kSeveral>() : pick.template operator()<T, 1>(),
+        {grid, dim3(kAcross, kDown), 0, stream}, pass, step, arguments...);
+  });
 }
 
 __device__ void join_chain() {
@@ -37,8 +48,11 @@ struct Columns {
 
 class Place {
  public:
-  __device__ Place(const Recurrence& pass, Step step)
-      : pass_(pass), step_(step.index), exists_(slot_ < step.slots) {}
+  __device__ Place(const Recurrence& pass, Step step, int each)
+      : pass_(pass),
+        column_(blockIdx.y * kAcross * each + threadIdx.x),
+        step_(step.index),
+        exists_(slot_ < step.slots) {}
 
   __device__ bool exists() const { return exists_; }
   __device__ bool is_below(int i, int64_t columns) const { return column_ + i * kAcross < columns; }
@@ -70,13 +84,13 @@ class Place {
 
   const Recurrence& pass_;
   int64_t slot_ = int64_t(blockIdx.x) * kDown + threadIdx.y;
-  int column_ = blockIdx.y * kAcross * kEach + threadIdx.x;
+  int column_;
   int64_t step_;
   bool exists_;
 };
 
 // For the step to come, so that memory works while the next product runs.
-template <class Element>
+template <class Element, int kEach>
 __device__ void prefetch(const Place& at, const Matrix& matrix, int64_t row, int64_t width) {
   if (matrix.data == nullptr) return;
   const auto columns = at.in_row<Element>(matrix, row, width);
@@ -86,11 +100,11 @@ __device__ void prefetch(const Place& at, const Matrix& matrix, int64_t row, int
   }
 }
 
-template <class T>
+template <class T, int kEach>
 __global__ void __launch_bounds__(kThreads)
     advance(const __grid_constant__ Forward pass, Step step, Matrix products, StagedState state) {
   using Real = Accumulator<T>;
-  const Place at(pass, step);
+  const Place at(pass, step, kEach);
   const Visit visit = at.visit();
   const int64_t width = pass.padded_hidden;
   const auto inputs = at.in_row<StoredGates<T>>(pass.gates, visit.row, width);
@@ -130,14 +144,14 @@ __global__ void __launch_bounds__(kThreads)
     at.in_row<Real>(pass.cells, visit.row, width)[i] = cells_before[i];
   }
   if (const Visit next = at.visit(1); next.active) {
-    prefetch<StoredGates<T>>(at, pass.gates, next.row, width);
+    prefetch<StoredGates<T>, kEach>(at, pass.gates, next.row, width);
   }
 }
 
-template <class T>
+template <class T, int kEach>
 __global__ void __launch_bounds__(kThreads)
     emit(const __grid_constant__ Forward pass, Step step, Matrix projected, Matrix hidden) {
-  const Place at(pass, step);
+  const Place at(pass, step, kEach);
   const Visit visit = at.visit();
   join_chain();
 #pragma unroll
@@ -156,12 +170,12 @@ __device__ Accumulator<T> output_gradient(const Backward& pass, const Place& at,
   return Accumulator<T>(at.in_row<T>(pass.grad_output, visit.frame, pass.outputs)[i]);
 }
 
-template <class T>
+template <class T, int kEach>
 __global__ void __launch_bounds__(kThreads)
     collect(const __grid_constant__ Backward pass, Step step, Matrix grad_hidden,
             StepResult result) {
   using Real = Accumulator<T>;
-  const Place at(pass, step);
+  const Place at(pass, step, kEach);
   const Visit visit = at.visit();
   join_chain();
 #pragma unroll
@@ -179,13 +193,13 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // A cell that is not active, or only pads, has zeros throughout.
-template <class T>
+template <class T, int kEach>
 __global__ void __launch_bounds__(kThreads)
     retreat(const __grid_constant__ Backward pass, Step step, StagedState grad,
             StepResult grad_gates, Matrix hidden_before) {
   using Real = Accumulator<T>;
   using Stored = StoredGates<T>;
-  const Place at(pass, step);
+  const Place at(pass, step, kEach);
   const Visit visit = at.visit(), after = at.visit(1);
   const int64_t width = pass.padded_hidden;
   const auto is_live = [&](int i) { return visit.active && at.is_below(i, pass.hidden); };
@@ -228,9 +242,9 @@ __global__ void __launch_bounds__(kThreads)
         T(after.cut ? 0 : hidden_state(gates, tanh_cell));
   }
   if (const Visit next = at.visit(-1); next.active) {
-    prefetch<SavedGates<T>>(at, pass.gates, next.row, width);
-    prefetch<Real>(at, pass.cells, next.row, width);
-    prefetch<T>(at, pass.grad_output, next.frame, pass.outputs);
+    prefetch<SavedGates<T>, kEach>(at, pass.gates, next.row, width);
+    prefetch<Real, kEach>(at, pass.cells, next.row, width);
+    prefetch<T, kEach>(at, pass.grad_output, next.frame, pass.outputs);
   }
 }
 
@@ -238,34 +252,26 @@ __global__ void __launch_bounds__(kThreads)
 
 void advance_cells(const Forward& pass, Step step, const Matrix& products, const StagedState& state,
                    cudaStream_t stream) {
-  with_dtype(pass.dtype, [&]<class T>() {
-    launch_dependent(advance<T>, over(pass, step, pass.padded_hidden, stream), pass, step, products,
-                     state);
-  });
+  launch_step([&]<class T, int kEach>() { return advance<T, kEach>; }, pass.padded_hidden, stream,
+              pass, step, products, state);
 }
 
 void emit_projected(const Forward& pass, Step step, const Matrix& projected, const Matrix& hidden,
                     cudaStream_t stream) {
-  with_dtype(pass.dtype, [&]<class T>() {
-    launch_dependent(emit<T>, over(pass, step, pass.outputs, stream), pass, step, projected,
-                     hidden);
-  });
+  launch_step([&]<class T, int kEach>() { return emit<T, kEach>; }, pass.outputs, stream, pass,
+              step, projected, hidden);
 }
 
 void collect_projected(const Backward& pass, Step step, const Matrix& grad_hidden,
                        const StepResult& result, cudaStream_t stream) {
-  with_dtype(pass.dtype, [&]<class T>() {
-    launch_dependent(collect<T>, over(pass, step, pass.padded_outputs, stream), pass, step,
-                     grad_hidden, result);
-  });
+  launch_step([&]<class T, int kEach>() { return collect<T, kEach>; }, pass.padded_outputs, stream,
+              pass, step, grad_hidden, result);
 }
 
 void retreat_cells(const Backward& pass, Step step, const StagedState& grad,
                    const StepResult& grad_gates, const Matrix& hidden_before, cudaStream_t stream) {
-  with_dtype(pass.dtype, [&]<class T>() {
-    launch_dependent(retreat<T>, over(pass, step, pass.padded_hidden, stream), pass, step, grad,
-                     grad_gates, hidden_before);
-  });
+  launch_step([&]<class T, int kEach>() { return retreat<T, kEach>; }, pass.padded_hidden, stream,
+              pass, step, grad, grad_gates, hidden_before);
 }
 
 }  // namespace seqfuse::cuda::lstm

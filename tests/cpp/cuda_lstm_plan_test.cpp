@@ -1,0 +1,89 @@
+#include <gtest/gtest.h>
+
+#include <vector>
+
+#include "cuda/lstm/plan.h"
+
+namespace seqfuse::cuda::lstm {
+namespace {
+
+constexpr int kKiB = 1024;
+
+const std::vector<PersistentKernel> kKernels = {
+    {nullptr, Exchange::kCluster, false, 16, 128, 128, 4, 12 * kKiB, 5 * kKiB, 0},
+    {nullptr, Exchange::kCluster, false, 16, 256, 128, 3, 12 * kKiB, 9 * kKiB, 0},
+    {nullptr, Exchange::kPolled, false, 16, 256, 256, 2, 40 * kKiB, kKiB, 8 * kKiB},
+    {nullptr, Exchange::kPolled, false, 16, 1024, 256, 1, 40 * kKiB, kKiB, 32 * kKiB},
+    {nullptr, Exchange::kPolled, false, 16, 2048, 256, 1, 200 * kKiB, kKiB, 64 * kKiB},
+    {nullptr, Exchange::kPolled, true, 16, 256, 256, 1, 44 * kKiB, kKiB, 16 * kKiB}};
+
+Device h100() {
+  Device device;
+  for (int size = 2; size <= kLargestCluster; ++size) {
+    device.resident_clusters.at(size) = 7 * (kLargestCluster / size);
+  }
+  return device;
+}
+
+Device l4() { return {{89, 58, 99 * kKiB, 100 * kKiB}}; }
+
+Problem problem_of(int64_t batch, int64_t hidden, Dtype dtype = Dtype::kFloat16) {
+  constexpr int64_t kSteps = 200;
+  return {Pass::kForward,   dtype,           /*allows_tf32=*/true, kSteps, batch,
+          kSteps * batch,   hidden,
+          /*projection=*/0, /*directions=*/2};
+}
+
+Plan plan_of(const Problem& problem, const Device& device, const PlanOverrides& overrides = {}) {
+  return choose_plan(problem, device, kKernels, overrides);
+}
+
+TEST(CudaLstmPlan, ASmallLayerTakesTheSmallestClusterKernel) {
+  const Problem problem = problem_of(32, 112);
+  const Plan plan = plan_of(problem, h100());
+  EXPECT_EQ(plan.kernel, kKernels.data());
+  EXPECT_EQ(describe(problem, plan),
+            "forward float16 T=200 N=32 H=112 directions=2: cluster blocks=7 groups=4 tiles=1 "
+            "launches=1");
+}
+
+TEST(CudaLstmPlan, PollingCoversTheBatchAndFitsTheCard) {
+  for (const int64_t hidden : {16, 256, 272, 912}) {
+    for (const int64_t batch : {1, 8, 9, 100, 513}) {
+      const Plan plan = plan_of(problem_of(batch, hidden), l4(), {"polled", {}});
+      ASSERT_NE(plan.kernel, nullptr);
+      EXPECT_GE(plan.groups * plan.tiles * kTile, batch);
+      EXPECT_GE(plan.blocks * plan.kernel->units, hidden);
+      EXPECT_LE(plan.shared_bytes, l4().limits.shared_bytes_per_block);
+      EXPECT_LE(plan.teams_of_launch * plan.blocks,
+                l4().limits.multiprocessors * plan.kernel->blocks_per_multiprocessor);
+    }
+  }
+}
+
+TEST(CudaLstmPlan, WhatCannotBeResidentGoesStepwise) {
+  EXPECT_NE(plan_of(problem_of(4, 2048), h100()).kernel, nullptr);
+  EXPECT_EQ(plan_of(problem_of(4, 2064), h100()).kernel, nullptr);
+  EXPECT_EQ(plan_of(problem_of(4, 1024), l4(), {"polled", {}}).kernel, nullptr);
+  EXPECT_EQ(plan_of(problem_of(4, 64), l4(), {"cluster", {}}).kernel, nullptr);
+  EXPECT_EQ(plan_of(problem_of(4, 64), h100(), {"", {{"architecture", 75}}}).kernel, nullptr);
+  EXPECT_EQ(plan_of(problem_of(4, 64, Dtype::kFloat64), h100()).kernel, nullptr);
+}
+
+TEST(CudaLstmPlan, WithoutTf32OnlyExactKernelsRun) {
+  Problem problem = problem_of(4, 64, Dtype::kFloat32);
+  EXPECT_FALSE(plan_of(problem, h100()).kernel->is_exact);
+  problem.allows_tf32 = false;
+  EXPECT_TRUE(plan_of(problem, h100()).kernel->is_exact);
+}
+
+TEST(CudaLstmPlan, TablesStayInProportionAndWithin32Bits) {
+  Problem skewed = problem_of(16000, 16);
+  skewed.steps = 4000;
+  skewed.frames = 20000;
+  EXPECT_EQ(plan_of(skewed, h100()).kernel, nullptr);
+  EXPECT_EQ(plan_of(problem_of(65536, 256), h100(), {"cluster", {}}).kernel, nullptr);
+}
+
+}  // namespace
+}  // namespace seqfuse::cuda::lstm
