@@ -6,6 +6,7 @@
 //   _lstm_layer_backward(Tensor? grad_output, Tensor? grad_h_n, Tensor? grad_c_n, Tensor gates,
 //       Tensor cells, <the arguments above, up to dtype>, bool[3] needs)
 //       -> (grad_input, grad_h_0, grad_c_0, Tensor[] grad_weights)
+//   _lstm_layer_last_backward: the same, but it may overwrite `gates`
 //
 // `dtype` is the type of the computation and of `output`. Under autocast the input, the state and
 // the weights keep their own types: the backend converts them as it reads, and each gradient has
@@ -92,7 +93,8 @@ struct LstmOutputs {
 // What reaches the backward pass. An undefined gradient is zero.
 struct LstmUpstream {
   at::Tensor grad_output, grad_h_n, grad_c_n;  // shapes and types of the outputs, any strides
-  at::Tensor gates, cells;                     // contiguous; must be left as they are
+  at::Tensor gates, cells;                     // contiguous
+  bool may_overwrite_gates;
 };
 
 // All contiguous. Those that are not needed are undefined; weights are needed all or none.
@@ -101,8 +103,9 @@ struct LstmGradients {
   std::array<LstmWeights, 2> weights;
 };
 
-// A backend fills every element of tensors that are already allocated. It is called only when
-// batch > 0 and steps > 0, with the input's device current.
+// A backend fills tensors that are already allocated: every element, but of `gates` and `cells`
+// only those that it will read. It is called only when batch > 0 and steps > 0, with the input's
+// device current.
 using LstmForward = void (*)(const LstmLayer&, const LstmOutputs&);
 using LstmBackward = void (*)(const LstmLayer&, const LstmUpstream&, const LstmGradients&);
 

@@ -20,7 +20,7 @@ LstmLayerResult run_lstm_forward(LstmForward backend, const LstmLayer& layer, bo
 LstmLayerGradients run_lstm_backward(LstmBackward backend, const LstmLayer& layer,
                                      LstmUpstream upstream, LstmNeeds needs);
 
-// The two operators' kernels. `kCheck` is check_lstm_layer or check_lstm_shapes.
+// The operators' kernels. `kCheck` is check_lstm_layer or check_lstm_shapes.
 template <auto kCheck, LstmForward kForward, LstmBackward kBackward>
 struct LstmKernels {
   using Optional = const std::optional<at::Tensor>&;
@@ -35,6 +35,7 @@ struct LstmKernels {
                             save);
   }
 
+  template <bool kIsLast>
   static LstmLayerGradients backward(Optional grad_output, Optional grad_h_n, Optional grad_c_n,
                                      const at::Tensor& gates, const at::Tensor& cells,
                                      const at::Tensor& input, Optional h_0, Optional c_0,
@@ -46,13 +47,14 @@ struct LstmKernels {
                              kCheck(input, h_0, c_0, weights, lengths, batch_sizes, resets,
                                     has_bias, bidirectional, reverse, dtype),
                              {grad_output.value_or(zero), grad_h_n.value_or(zero),
-                              grad_c_n.value_or(zero), gates, cells},
+                              grad_c_n.value_or(zero), gates, cells, kIsLast},
                              needs);
   }
 
   static void register_in(torch::Library& library) {
     library.impl("_lstm_layer", TORCH_FN(forward));
-    library.impl("_lstm_layer_backward", TORCH_FN(backward));
+    library.impl("_lstm_layer_backward", TORCH_FN(backward<false>));
+    library.impl("_lstm_layer_last_backward", TORCH_FN(backward<true>));
   }
 };
 

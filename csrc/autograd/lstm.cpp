@@ -1,5 +1,6 @@
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/csrc/autograd/custom_function.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include "args/common.h"
 #include "autograd/composite.h"
@@ -63,6 +64,14 @@ args::LstmNeeds find_needs(const AutogradContext& context, at::TensorList operan
   return needs;
 }
 
+// Whether autograd is about to free the saved gates. Traced tensors keep to the functional
+// operator.
+bool is_last_use(const at::Tensor& gates) {
+  constexpr c10::DispatchKeySet kTraced(
+      {c10::DispatchKey::Python, c10::DispatchKey::Functionalize});
+  return !torch::autograd::get_current_graph_task_keep_graph() && !gates.key_set().has_any(kTraced);
+}
+
 // The output is not saved, so the caller may overwrite or free it.
 class LstmLayer : public torch::autograd::Function<LstmLayer> {
  public:
@@ -110,9 +119,9 @@ class LstmLayer : public torch::autograd::Function<LstmLayer> {
       const at::AutoDispatchBelowADInplaceOrView guard;
       const auto [input, h_0, c_0, weights] =
           with_arguments(operands, settings, [&](const auto&... arguments) {
-            return ops::lstm_layer_backward().call(if_defined(upstream[0]), if_defined(upstream[1]),
-                                                   if_defined(upstream[2]), gates, cells,
-                                                   arguments..., needs);
+            return ops::lstm_layer_backward(is_last_use(gates))
+                .call(if_defined(upstream[0]), if_defined(upstream[1]), if_defined(upstream[2]),
+                      gates, cells, arguments..., needs);
           });
       gradients = list_operands(input, h_0, c_0, weights);
     }
@@ -147,7 +156,9 @@ args::LstmLayerResult differentiable_layer(const at::Tensor& input, const Option
 
 TORCH_LIBRARY_IMPL(seqfuse, Autograd, m) {
   m.impl("_lstm_layer", TORCH_FN(differentiable_layer<false>));
-  m.impl("_lstm_layer_backward", torch::autograd::autogradNotImplementedFallback());
+  for (const char* name : {"_lstm_layer_backward", "_lstm_layer_last_backward"}) {
+    m.impl(name, torch::autograd::autogradNotImplementedFallback());
+  }
 }
 
 TORCH_LIBRARY_IMPL(seqfuse, FuncTorchDynamicLayerFrontMode, m) {

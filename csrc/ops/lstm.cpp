@@ -163,10 +163,13 @@ TORCH_LIBRARY_FRAGMENT(seqfuse, m) {
       "ScalarType dtype";
   m.def(("_lstm_layer(" + layer + ", bool save) -> (Tensor, Tensor, Tensor, Tensor, Tensor)")
             .c_str());
-  m.def(("_lstm_layer_backward(Tensor? grad_output, Tensor? grad_h_n, Tensor? grad_c_n, "
-         "Tensor gates, Tensor cells, " +
-         layer + ", bool[3] needs) -> (Tensor, Tensor, Tensor, Tensor[])")
-            .c_str());
+  const auto define_backward = [&](const std::string& name, const std::string& gates) {
+    m.def((name + "(Tensor? grad_output, Tensor? grad_h_n, Tensor? grad_c_n, " + gates +
+           ", Tensor cells, " + layer + ", bool[3] needs) -> (Tensor, Tensor, Tensor, Tensor[])")
+              .c_str());
+  };
+  define_backward("_lstm_layer_backward", "Tensor gates");
+  define_backward("_lstm_layer_last_backward", "Tensor(a!) gates");
 
   // The stack is also entered ahead of autocast and of torch.func, which hide themselves from
   // whatever they pass an operator on to.

@@ -18,11 +18,15 @@ inline const auto& lstm_layer() {
   return op;
 }
 
-inline const auto& lstm_layer_backward() {
-  static const auto op = c10::Dispatcher::singleton()
-                             .findSchemaOrThrow("seqfuse::_lstm_layer_backward", "")
-                             .typed<decltype(args::LstmMetaKernels::backward)>();
-  return op;
+inline const auto& lstm_layer_backward(bool is_last) {
+  const auto find = [](const char* name) {
+    return c10::Dispatcher::singleton()
+        .findSchemaOrThrow(name, "")
+        .typed<decltype(args::LstmMetaKernels::backward<false>)>();
+  };
+  static const auto repeatable = find("seqfuse::_lstm_layer_backward"),
+                    last = find("seqfuse::_lstm_layer_last_backward");
+  return is_last ? last : repeatable;
 }
 
 }  // namespace seqfuse::ops

@@ -104,3 +104,16 @@ def test_a_length_out_of_range_on_the_device_is_reported():
     )
     assert result.returncode != 0
     assert "lstm: lengths[1] is 6, but needs to be in [0, 5]" in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_only_the_last_backward_pass_overwrites_the_saved_gates(strategy):
+    training = Training(50)
+    leaves = [training.x, *training.lstm.parameters()]
+    with strategy_forced(strategy, tiles=2):
+        output = training.lstm(training.x, lengths=training.lengths)[0]
+        first, *later = (
+            torch.autograd.grad(output, leaves, training.upstream, retain_graph=retain)
+            for retain in (True, True, False)
+        )
+    assert all(all(map(torch.equal, first, gradients)) for gradients in later)

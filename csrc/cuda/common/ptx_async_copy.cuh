@@ -5,11 +5,10 @@
 
 namespace seqfuse::cuda {
 
-// Fills kBytes (4, 8 or 16) at the shared address `to`: `bytes` from `from`, and then zeros.
+// kBytes is 4, 8 or 16, and `to` an address in shared memory's space.
 template <int kBytes>
-__device__ void copy_async(uint32_t to, const void* from, uint32_t bytes = kBytes) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(kBytes),
-               "r"(bytes)
+__device__ void copy_async(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(to), "l"(from), "n"(kBytes)
                : "memory");
 }
 

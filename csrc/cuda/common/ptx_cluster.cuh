@@ -33,20 +33,15 @@ __device__ inline void expect_bytes(uint32_t barrier, uint32_t bytes) {
                : "memory");
 }
 
-// Afterwards this thread sees what other blocks stored with store_counted. The narrow fence, new in
-// CUDA 12.8, spares the invalidation of L1 that a plain acquire brings.
+// Acquires at the block's scope, which covers the counted bytes: they and the barrier lie in this
+// block's shared memory. A fence of the cluster's scope also waits for every cp.async in flight,
+// which doubles an LSTM step.
 __device__ inline void await_phase(uint32_t barrier, uint32_t parity) {
-#define SEQFUSE_AWAIT(order, fence)                                                             \
-  asm volatile("{.reg .pred ended; again: mbarrier.try_wait.parity." order                      \
-               ".cluster.shared.b64 ended, [%0], %1; @!ended bra again;}" fence ::"r"(barrier), \
-               "r"(parity)                                                                      \
-               : "memory")
-#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
-  SEQFUSE_AWAIT("relaxed", "fence.acquire.sync_restrict::shared::cluster.cluster;");
-#else
-  SEQFUSE_AWAIT("acquire", "");
-#endif
-#undef SEQFUSE_AWAIT
+  asm volatile(
+      "{.reg .pred ended; again: mbarrier.try_wait.parity.shared.b64 ended, [%0], %1;"
+      " @!ended bra again;}" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
 }
 
 // Stores into a block of the cluster, and counts the 16 bytes on a barrier of that block.

@@ -167,7 +167,10 @@ void run_backward(const Context& context, const Plan& plan, const Layer& layer,
   Backward pass{layer.recurrence, grad_output, grad_final, gradients.initial, {}, {}, {}};
   const Dtype gradient_type = staged_gradient_type(layer);
   Matrix grad_bias;
-  pass.grad_gates = context.rows_like(pass, 4 * pass.padded_hidden);
+  // The gradient of a projection reads the gates once more, after the steps.
+  const bool in_place =
+      gradients.may_replace_gates && layer.parameters[0].projection.data == nullptr;
+  pass.grad_gates = in_place ? pass.gates : context.rows_like(pass, 4 * pass.padded_hidden);
   if (trains_weights) {
     pass.hidden_before = context.rows_like(pass, pass.padded_outputs);
     pass.grad_projection = allocate_projection(context, layer, gradient_type);

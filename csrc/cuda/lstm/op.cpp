@@ -158,6 +158,14 @@ class Call {
   at::Tensor resets_, order_;
 };
 
+// Contiguous, in memory that the persistent kernels may read in aligned words of 4 bytes.
+at::Tensor in_whole_words(const at::Tensor& tensor) {
+  if (!tensor.defined()) return tensor;
+  const auto address = reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
+  if (tensor.is_contiguous() && address % 4 == 0 && tensor.nbytes() % 4 == 0) return tensor;
+  return tensor.new_empty({tensor.numel() + 1}).resize_(tensor.sizes()).copy_(tensor);
+}
+
 void forward(const args::LstmLayer& given, const args::LstmOutputs& outputs) {
   Call call(given, Pass::kForward, outputs.gates, outputs.cells);
   run_forward(call.context, call.plan, call.layer, matrix_of(outputs.output),
@@ -167,18 +175,13 @@ void forward(const args::LstmLayer& given, const args::LstmOutputs& outputs) {
 void backward(const args::LstmLayer& given, const args::LstmUpstream& upstream,
               const args::LstmGradients& gradients) {
   Call call(given, Pass::kBackward, upstream.gates, upstream.cells);
-  at::Tensor grad_output = upstream.grad_output;
-  // The persistent kernels read it in aligned words.
-  if (grad_output.defined() &&
-      (!grad_output.is_contiguous() ||
-       reinterpret_cast<uintptr_t>(grad_output.const_data_ptr()) % 4 != 0)) {
-    grad_output = grad_output.clone(at::MemoryFormat::Contiguous);
-  }
+  const at::Tensor grad_output = in_whole_words(upstream.grad_output);
   run_backward(call.context, call.plan, call.layer, matrix_of(grad_output),
                {array_of(upstream.grad_h_n), array_of(upstream.grad_c_n)},
                {array_of(gradients.input),
                 {array_of(gradients.h_0), array_of(gradients.c_0)},
-                parameters_of(gradients.weights)});
+                parameters_of(gradients.weights),
+                upstream.may_overwrite_gates});
 }
 
 TORCH_LIBRARY_IMPL(seqfuse, CUDA, library) {

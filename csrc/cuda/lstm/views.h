@@ -149,7 +149,7 @@ struct Forward : Recurrence {
 struct Backward : Recurrence {
   Matrix grad_output;  // like the output, or absent
   State grad_final, grad_initial;
-  Matrix grad_gates;       // like the gates
+  Matrix grad_gates;       // like the gates, and perhaps the same memory
   Matrix hidden_before;    // [rows][directions * P] what each step multiplied; absent if not needed
   Matrix grad_projection;  // like the projection; needed together with hidden_before
 };

@@ -107,10 +107,9 @@ class BackwardBlock {
         seat_.template element<SavedGates<T>>(pass_.gates, turn.cell));
     copy_async_or_zero<4>(active, others_.address(slot),
                           seat_.template element<float>(pass_.cells, turn.cell));
-    const uint32_t upper = upper_half(turn);
-    copy_async<4>(others_.address(slot) + 4,
-                  seat_.template element<T>(pass_.grad_output, turn.output - upper),
-                  active && pass_.grad_output.data != nullptr ? (1 + upper) * sizeof(T) : 0);
+    copy_async_or_zero<4>(
+        active && pass_.grad_output.data != nullptr, others_.address(slot) + 4,
+        seat_.template element<T>(pass_.grad_output, turn.output - upper_half(turn)));
   }
 
   __device__ Saved unpack(const Turn& turn, uint32_t slot) const {
