@@ -1,10 +1,12 @@
 """seqfuse.LSTM against nn.LSTM on cuDNN.
 
 training, inference: GPU time, by CUDA-graph replay. lengths, packed: eager time on ragged batches,
-which stock gets packed. streaming: eager time of one step. fp32 means with TF32 unless --exact.
+which stock gets packed. streaming: eager time of one step. steps: our kernels' time a step.
+fp32 means with TF32 unless --exact.
 """
 
 import copy
+import math
 import random
 from collections.abc import Sequence
 
@@ -24,7 +26,17 @@ from lstm_case import STREAMING, Case
 from lstm_shapes import CUDNN_SHAPES, FIELDS, SHAPES, LstmShape
 from seqfuse import _plans
 
-MODES = ["training", "inference", "ragged", "streaming"]
+MODES = ["training", "inference", "ragged", "streaming", "steps"]
+STEP_SHAPES = [
+    (64, 64),
+    (128, 64),
+    (256, 64),
+    (256, 128),
+    (512, 32),
+    (512, 64),
+    (1024, 16),
+    (1024, 64),
+]
 MEAN_GOALS = {"training": 4.0, "inference": 3.0, "lengths": 15.0, "packed": 15.0}
 TRAINING_GOALS = dict.fromkeys(SHAPES, 2.0) | {"persistent": 1.5}
 # Polling, within another card's multiprocessors and shared memory. The clocks stay this card's.
@@ -36,7 +48,7 @@ CARDS = {
 
 def draw_shape(generator: random.Random) -> LstmShape:
     def spread(least: int, most: int) -> int:
-        return round(least * (most / least) ** generator.random())
+        return round(least * math.pow(most / least, generator.random()))
 
     sizes = spread(20, 400), spread(1, 512), spread(16, 1024), spread(32, 2500)
     return LstmShape(*sizes, generator.randint(1, 2), generator.randint(1, 2))
@@ -80,15 +92,23 @@ def time_shape(report: Report, options: Options, name: str, shape: LstmShape, dt
         report.add(Row(f"{dtype} inference{kind}", name, ours, stock, NO_SLOWER))
     if "ragged" in options.modes and name not in CUDNN_SHAPES:
         lengths = shape.ragged_lengths()
-        with_lengths, packed_stock = case.ragged_steps(lengths)
-        stock = options.timer.wall_time(packed_stock)
-        for mode, step in (
-            ("lengths", with_lengths),
-            ("packed", case.packed_step(case.ours, lengths)),
-        ):
-            details = {"gpu": options.timer.graph_time(step)} if mode == "lengths" else {}
-            ours = options.timer.wall_time(step)
-            report.add(Row(f"{dtype} {mode}{kind}", name, ours, stock, NO_SLOWER, details))
+        for mode, steps in ("lengths", case.ragged_steps), ("packed", case.packed_steps):
+            our_step, stock_step = steps(lengths)
+            gpu = {"gpu": options.timer.graph_time(our_step)} if mode == "lengths" else {}
+            ours, stock = map(options.timer.wall_time, (our_step, stock_step))
+            report.add(Row(f"{dtype} {mode}{kind}", name, ours, stock, NO_SLOWER, gpu))
+
+
+def print_steps(options: Options, dtype: str) -> None:
+    """The persistent kernels alone."""
+    steps = 512
+    for hidden, batch in STEP_SHAPES:
+        case = Case.of(LstmShape(steps, batch, 8, hidden, 1, 1), DTYPES[dtype], options.device)
+        with _plans.recorded() as plans:
+            times = options.timer.kernel_times(case.equal_steps()[0])
+        for kernel, plan in ("ForwardBlock", plans[0]), ("BackwardBlock", plans[1]):
+            time = sum(time for name, time in times.items() if kernel in name)
+            print(f"{time / steps:6.2f} µs a step  {plan}")
 
 
 def time_streaming(report: Report, options: Options, dtype: str) -> None:
@@ -113,11 +133,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     report = Report("lstm", options)
     with _plans.forced("lstm", "", **CARDS.get(options.card, {})):
         for dtype in dtypes:
-            if options.modes != ["streaming"]:
+            if {"training", "inference", "ragged"} & set(options.modes):
                 for name, shape in options.shapes(SHAPES | CUDNN_SHAPES, draw_shape).items():
                     time_shape(report, options, name, LstmShape(*shape), dtype)
             if "streaming" in options.modes:
                 time_streaming(report, options, dtype)
+            if "steps" in options.modes:
+                print_steps(options, dtype)
     report.finish({f"{d} {mode}": goal for d in dtypes for mode, goal in MEAN_GOALS.items()})
 
 

@@ -14,6 +14,18 @@ from lstm_shapes import LstmShape
 STREAMING = [(batch, hidden) for hidden in (64, 256, 1024) for batch in (1, 8, 32)]
 
 
+def training_step(lstm: nn.LSTM, x: torch.Tensor, run: Callable[[], torch.Tensor]) -> Step:
+    width = (lstm.proj_size or lstm.hidden_size) * (1 + lstm.bidirectional)
+    upstream = torch.randn(x.shape[:-1].numel() * width, device=x.device, dtype=x.dtype)
+    leaves = [x, *lstm.parameters()]
+
+    def step() -> object:
+        output = run().flatten()
+        return torch.autograd.grad(output, leaves, upstream[: len(output)])
+
+    return step
+
+
 @dataclass
 class Case:
     """Both modules, with the same weights, and an input."""
@@ -40,32 +52,32 @@ class Case:
         x = torch.randn(shape.steps, shape.batch, shape.features, device=device, dtype=dtype)
         return cls(ours, stock, x.requires_grad_())
 
-    def training_step(self, lstm: nn.LSTM, run: Callable[[], torch.Tensor], frames: int) -> Step:
-        width = (lstm.proj_size or lstm.hidden_size) * (1 + lstm.bidirectional)
-        upstream = torch.randn(frames * width, device=self.x.device, dtype=self.x.dtype)
-        leaves = [self.x, *lstm.parameters()]
-        return lambda: torch.autograd.grad(run().flatten(), leaves, upstream)
-
     def equal_steps(self) -> tuple[Step, Step]:
-        frames = self.x.shape[0] * self.x.shape[1]
         return (
-            self.training_step(self.ours, lambda: self.ours(self.x)[0], frames),
-            self.training_step(self.stock, lambda: self.stock(self.x)[0], frames),
+            training_step(self.ours, self.x, lambda: self.ours(self.x)[0]),
+            training_step(self.stock, self.x, lambda: self.stock(self.x)[0]),
         )
 
-    def packed_step(self, lstm: nn.LSTM, lengths: torch.Tensor) -> Step:
-        def run() -> torch.Tensor:
-            output = lstm(pack_padded_sequence(self.x, lengths, enforce_sorted=False))[0]
+    def packed_steps(self, lengths: torch.Tensor) -> tuple[Step, Step]:
+        """Both are handed a `PackedSequence`."""
+        packed = pack_padded_sequence(self.x.detach(), lengths, enforce_sorted=False)
+        frames = packed.data.requires_grad_()
+        return (
+            training_step(self.ours, frames, lambda: self.ours(packed)[0].data),
+            training_step(self.stock, frames, lambda: self.stock(packed)[0].data),
+        )
+
+    def ragged_steps(self, lengths: torch.Tensor) -> tuple[Step, Step]:
+        """Both start from the padded input, which stock has to pack."""
+
+        def run_stock() -> torch.Tensor:
+            output = self.stock(pack_padded_sequence(self.x, lengths, enforce_sorted=False))[0]
             data: torch.Tensor = output.data
             return data
 
-        return self.training_step(lstm, run, int(lengths.sum()))
-
-    def ragged_steps(self, lengths: torch.Tensor) -> tuple[Step, Step]:
-        frames = self.x.shape[0] * self.x.shape[1]
         return (
-            self.training_step(self.ours, lambda: self.ours(self.x, lengths=lengths)[0], frames),
-            self.packed_step(self.stock, lengths),
+            training_step(self.ours, self.x, lambda: self.ours(self.x, lengths=lengths)[0]),
+            training_step(self.stock, self.x, run_stock),
         )
 
     def inference_steps(self, *, with_state: bool = False) -> tuple[Step, Step]:

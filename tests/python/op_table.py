@@ -42,7 +42,7 @@ class Op:
             x.detach().requires_grad_(self.differentiable and x.is_floating_point()) for x in inputs
         ]
 
-    def step(self, inputs, function=None):
+    def step(self, inputs, function=None, retain_graph=False):
         """The results of `function`, which stands for the op, and then the inputs' gradients."""
         inputs = self.leaves(inputs)
         results = list((function or self.results)(*inputs))
@@ -51,7 +51,7 @@ class Op:
             return detached
         leaves = [x for x in inputs if x.requires_grad]
         # Each result is its own upstream gradient, so a result of zero contributes nothing.
-        return detached + list(torch.autograd.grad(results, leaves, detached))
+        return detached + list(torch.autograd.grad(results, leaves, detached, retain_graph))
 
 
 def lengths(longest):
@@ -212,6 +212,7 @@ def operator_calls(op, inputs):
         op.step(inputs)
     with FromDispatcher():
         op.step(inputs)
+        op.step(inputs, retain_graph=True)
     return calls
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+
 from support import run_python
 
 CAPABILITIES = ["DEFAULT", "AVX2", "AVX512"]

@@ -23,7 +23,7 @@ TurnCosts cluster_costs(const Problem& problem, const Plan& plan, double weights
 }
 
 TurnCosts polled_costs(const Problem& problem, const Plan& plan, double weights, int teams) {
-  const double wait = plan.tiles == 1 ? 0.78 : 1.03;
+  const double wait = plan.tiles == 1 ? 0.9 : 1.2;
   weights += 0.8 * std::max(weights - 4, 0.0);  // those past 4 come from shared memory
   if (problem.pass == Pass::kForward) {
     const double serial = 0.5 + 0.05 * weights;
