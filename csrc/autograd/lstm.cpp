@@ -1,3 +1,4 @@
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -64,12 +65,9 @@ args::LstmNeeds find_needs(const AutogradContext& context, at::TensorList operan
   return needs;
 }
 
-// Whether autograd is about to free the saved gates. Traced tensors keep to the functional
-// operator.
+// Whether autograd is about to free the saved gates. Tracers always get the functional operator.
 bool is_last_use(const at::Tensor& gates) {
-  constexpr c10::DispatchKeySet kTraced(
-      {c10::DispatchKey::Python, c10::DispatchKey::Functionalize});
-  return !torch::autograd::get_current_graph_task_keep_graph() && !gates.key_set().has_any(kTraced);
+  return !torch::autograd::get_current_graph_task_keep_graph() && !at::isTensorSubclassLike(gates);
 }
 
 // The output is not saved, so the caller may overwrite or free it.

@@ -42,7 +42,7 @@ class Op:
             x.detach().requires_grad_(self.differentiable and x.is_floating_point()) for x in inputs
         ]
 
-    def step(self, inputs, function=None, retain_graph=False):
+    def step(self, inputs, function=None):
         """The results of `function`, which stands for the op, and then the inputs' gradients."""
         inputs = self.leaves(inputs)
         results = list((function or self.results)(*inputs))
@@ -51,7 +51,7 @@ class Op:
             return detached
         leaves = [x for x in inputs if x.requires_grad]
         # Each result is its own upstream gradient, so a result of zero contributes nothing.
-        return detached + list(torch.autograd.grad(results, leaves, detached, retain_graph))
+        return detached + list(torch.autograd.grad(results, leaves, detached))
 
 
 def lengths(longest):
@@ -212,7 +212,9 @@ def operator_calls(op, inputs):
         op.step(inputs)
     with FromDispatcher():
         op.step(inputs)
-        op.step(inputs, retain_graph=True)
+    # No mode ever sees the LSTM's in-place backward, which takes the same arguments.
+    if arguments := calls.get(torch.ops.seqfuse._lstm_layer_backward.default):
+        calls[torch.ops.seqfuse._lstm_layer_last_backward.default] = arguments
     return calls
 
 

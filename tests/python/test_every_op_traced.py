@@ -10,13 +10,14 @@ from op_table import every_op, operator_calls
 FRAMES = [23, 2, 7, 64, 300]
 # Parts of a workspace are never written, so results cannot be compared. The public op's can.
 WITH_WORKSPACES = {"seqfuse::_ctc_loss", "seqfuse::_lstm_layer"}
+NEVER_TRACED = {"seqfuse::_lstm_layer_last_backward"}
 
 
 @every_op
 def test_opcheck(op, device):
     for operator, arguments in operator_calls(op, op.inputs(device)).items():
         tests = ["test_schema", "test_autograd_registration", "test_faketensor"]
-        if operator.name() not in WITH_WORKSPACES:
+        if operator.name() not in WITH_WORKSPACES | NEVER_TRACED:
             tests.append("test_aot_dispatch_dynamic")
         leaves = tree_map_only(torch.Tensor, lambda x: op.leaves([x])[0], arguments)
         is_backward = "backward" in operator.name()

@@ -1,4 +1,4 @@
-"""Convolution and pooling under compute-sanitizer."""
+"""The CUDA kernels under compute-sanitizer."""
 
 import os
 import shutil
@@ -7,21 +7,29 @@ import sys
 
 import pytest
 
+import ctc_sweep
+import lstm_sweep
 import window_sweep
 from window_support import check_conv, check_pool
 
 
-def test_the_sweep_is_right(device):
+def test_the_window_sweep_is_right(device):
     window_sweep.sweep(device, check_conv, check_pool)
 
 
 @pytest.mark.cuda
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
-def test_the_sweep_is_clean(tool):
+@pytest.mark.parametrize(
+    ("sweep", "tool"),
+    [
+        *[(window_sweep, tool) for tool in ("memcheck", "racecheck", "synccheck")],
+        *[(sweep, tool) for sweep in (lstm_sweep, ctc_sweep) for tool in ("memcheck", "synccheck")],
+    ],
+)
+def test_the_sweep_is_clean(sweep, tool):
     options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=seqfuse"]
     result = subprocess.run(
-        ["compute-sanitizer", *options, sys.executable, window_sweep.__file__],
+        ["compute-sanitizer", *options, sys.executable, sweep.__file__],
         # Without the caching allocator, each tensor has bounds of its own.
         env={**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": str(int(tool == "memcheck"))},
         capture_output=True,
