@@ -16,7 +16,7 @@ struct Scratch::Block {
   int64_t bytes;
 
   // malloc reuses small blocks, but gives large ones back to the system, and their page faults
-  // were 6% of a training step of an LSTM with H=1150 and T=70.
+  // weigh on a large layer with short sequences.
   static bool is_worth_keeping(int64_t bytes) { return bytes >= 4 << 20 && bytes <= 128 << 20; }
   static inline std::atomic<Block*> spare = nullptr;
 };
@@ -26,7 +26,6 @@ Scratch::Scratch(int64_t bytes) {
   if (block_ && block_->bytes >= bytes) return;
   block_.reset();
   block_ = std::make_unique<Block>(Block{c10::GetCPUAllocator()->allocate(bytes), bytes});
-  advise_huge_pages(data(), bytes);
 }
 
 Scratch::~Scratch() {

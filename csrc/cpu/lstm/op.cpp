@@ -9,7 +9,6 @@
 
 #include "args/common.h"
 #include "args/lstm_backend.h"
-#include "cpu/common/memory.h"
 #include "cpu/common/parallel.h"
 #include "cpu/lstm/kernels.h"
 #include "runtime/plan_hooks.h"
@@ -28,11 +27,6 @@ View view_of(const at::Tensor& tensor) {
   auto* const data = static_cast<std::byte*>(const_cast<void*>(tensor.const_data_ptr()));
   const Row first{data, bytes(-1), args::dtype_of(tensor)};
   return tensor.dim() == 1 ? View{first} : View{first, bytes(0), bytes(-2)};
-}
-
-View view_of_result(const at::Tensor& tensor) {
-  if (tensor.defined()) advise_huge_pages(tensor.data_ptr(), tensor.nbytes());
-  return view_of(tensor);
 }
 
 // The first bytes of `saved`, as [directions, frames, ...].
@@ -126,11 +120,11 @@ class StagedGradients {
   View terms(const at::Tensor& gradient, int64_t count) {
     if (!gradient.defined()) return {};
     const at::ScalarType real = args::accumulator_type(gradient.scalar_type());
-    if (count == 1 && real == gradient.scalar_type()) return view_of_result(gradient.unsqueeze(0));
+    if (count == 1 && real == gradient.scalar_type()) return view_of(gradient.unsqueeze(0));
     at::DimVector shape(gradient.sizes());
     shape.insert(shape.begin(), count);
     staged_.emplace_back(gradient, at::empty(shape, gradient.options().dtype(real)));
-    return view_of_result(staged_.back().second);
+    return view_of(staged_.back().second);
   }
 
   void finish() {
@@ -149,10 +143,7 @@ class StagedGradients {
 
 void run_forward(const args::LstmLayer& from, const args::LstmOutputs& to) {
   const PlannedLayer planned(from, to.gates, to.cells, Pass::kForward);
-  const Outputs outputs{view_of_result(to.output), view_of(to.h_n), view_of(to.c_n)};
-  for (const at::Tensor& saved : {to.gates, to.cells}) {
-    advise_huge_pages(saved.data_ptr(), saved.nbytes());
-  }
+  const Outputs outputs{view_of(to.output), view_of(to.h_n), view_of(to.c_n)};
   with_isa([&]<Isa isa>() { forward<isa>(planned.layer(), outputs, planned.plan()); });
   planned.clear_padding(to.output);
   const int64_t used = planned.layer().problem.frames;
@@ -172,7 +163,7 @@ void run_backward(const args::LstmLayer& from, const args::LstmUpstream& upstrea
   Gradients gradients{view_of(upstream.grad_output),
                       view_of(upstream.grad_h_n),
                       view_of(upstream.grad_c_n),
-                      view_of_result(grad_input),
+                      view_of(grad_input),
                       view_of(to.h_0),
                       view_of(to.c_0),
                       {}};
