@@ -1,4 +1,4 @@
-"""Runs each page's Python samples, top to bottom in one namespace."""
+"""Runs each page's Python samples, top to bottom in one namespace, and follows its links."""
 
 import re
 from pathlib import Path
@@ -26,3 +26,10 @@ def test_samples_run(page, tmp_path, monkeypatch):
     namespace = {"__name__": "sample"}
     for sample in samples(page):
         exec(compile(sample, page, "exec"), namespace)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
