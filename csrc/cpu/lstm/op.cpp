@@ -9,6 +9,7 @@
 
 #include "args/common.h"
 #include "args/lstm_backend.h"
+#include "cpu/common/memory.h"
 #include "cpu/common/parallel.h"
 #include "cpu/lstm/kernels.h"
 #include "runtime/plan_hooks.h"
@@ -19,6 +20,10 @@ namespace {
 static_assert(kBlockUnits == args::kLstmTile);
 
 constexpr int64_t kBytesPerThread = 1 << 18;  // of padding to clear
+// Up to this many inputs to a gate, page faults are a third of a long sequence's time. Larger
+// layers gain little from huge pages, and lose in virtual machines that hand free ones back to the
+// host.
+constexpr int64_t kMostDepthOnHugePages = 320;
 
 View view_of(const at::Tensor& tensor) {
   if (!tensor.defined() || tensor.numel() == 0) return {};
@@ -144,6 +149,11 @@ class StagedGradients {
 void run_forward(const args::LstmLayer& from, const args::LstmOutputs& to) {
   const PlannedLayer planned(from, to.gates, to.cells, Pass::kForward);
   const Outputs outputs{view_of(to.output), view_of(to.h_n), view_of(to.c_n)};
+  if (from.features + from.outputs <= kMostDepthOnHugePages) {
+    for (const at::Tensor* result : {&to.output, &to.gates, &to.cells}) {
+      advise_huge_pages(result->data_ptr(), result->nbytes());
+    }
+  }
   with_isa([&]<Isa isa>() { forward<isa>(planned.layer(), outputs, planned.plan()); });
   planned.clear_padding(to.output);
   const int64_t used = planned.layer().problem.frames;
