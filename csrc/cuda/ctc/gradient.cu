@@ -3,7 +3,6 @@
 //
 // Posteriors are summed in fixed point, where atomics give the same bits in any order, and each
 // frame's are divided by their own total, which cancels the rounding that the sweeps accumulate.
-#include "cuda/common/ptx_memory.cuh"
 #include "cuda/ctc/rows.cuh"
 
 namespace seqfuse::cuda::ctc {
@@ -104,21 +103,8 @@ struct Chunk {
         problem.targets.width, target.count};
   }
 
-  // For the whole block: keeps memory busy during the sweeps, with no more than the cache can hold.
-  __device__ void prefetch_rows() const {
-    constexpr int kPerLine = 128 / sizeof(T), kMostLines = 40;
-    const int last = min(table.last, table.first + kMostLines * kPerLine);
-    const T* own = row(min(int(threadIdx.x % kCtcChunk), frames - 1));
-#pragma unroll 1
-    for (int c = table.first + threadIdx.x / kCtcChunk * kPerLine; c < last;
-         c += blockDim.x / kCtcChunk * kPerLine) {
-      prefetch_to_l2(own + c);
-    }
-  }
-
   // For the whole block. It does not wait for the other warps' tiles.
   __device__ void sum_posteriors() const {
-    if (problem.scores.normalize) prefetch_rows();
     if (const int i = threadIdx.x; i < kCtcChunk) {
       const int frame = min(i, frames - 1);
       const auto scale = problem.scales<Real>(target.sample)[index * kCtcChunk + frame];

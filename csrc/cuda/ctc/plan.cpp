@@ -38,6 +38,8 @@ int plan_frame_lanes(const Shape& shape, const DeviceLimits& limits, const PlanO
   const int64_t one_pass = power_of_two_above(ceil_div(row_bytes(shape), kBytesInFlight));
   const int columns = std::min(shape.classes, shape.width + 1);
   int64_t lanes = within(std::max(one_pass / 2, power_of_two_above(columns / 8)), 4, kWarp);
+  // A long row has to be read quickly, or it leaves the cache before its labels are gathered.
+  if (shape.width > 0 && one_pass > kMaxThreads) lanes = one_pass / 4;
   const int64_t enough_threads = int64_t{limits.multiprocessors} * 768;
   const int64_t useful = std::max(one_pass, power_of_two_above(columns / 4));
   while (lanes < useful && shape.batch * shape.steps * lanes < enough_threads) lanes *= 2;
@@ -87,7 +89,8 @@ GradientPlan plan_gradient(const Shape& shape, const DeviceLimits& limits,
   // Small blocks overlap each other's latencies, so they grow only to fill the GPU or to stream.
   const int64_t to_fill =
       ceil_div(limits.multiprocessors * 16, chunks * ceil_div(shape.classes, range));
-  const int64_t for_tiles = std::min<int64_t>(ceil_div(shape.width + 1, kTileStride), to_fill);
+  const int64_t tiles = ceil_div(shape.width + 1, kTileStride);
+  const int64_t for_tiles = std::max(std::min(tiles, to_fill), tiles / 16);
   const int64_t for_rows = std::min<int64_t>(ceil_div(range * size_of(shape.dtype), 1024), 4);
   const int64_t for_table = slots * slot_bytes / 8192;
   const int64_t warps =

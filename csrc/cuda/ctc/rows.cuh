@@ -153,25 +153,30 @@ __device__ void map_row(T* __restrict__ to, const T* __restrict__ from, int coun
     parts.vectors = 0;
     parts.loose = count;
   }
-#pragma unroll 4
-  for (int i = lane_index(); i < parts.loose; i += kWarpSize) {
-    to[parts.loose_at(i)] = function(from[parts.loose_at(i)]);
-  }
-  for (int first = lane_index(); first < parts.vectors; first += kVectorsInFlight * kWarpSize) {
-    RowVector<T> loaded[kVectorsInFlight];
+  const int lane = lane_index();
+  const T first_loose =
+      lane < parts.loose ? from[parts.loose_at(lane)] : T();  // in flight with the vectors
+  constexpr int kInFlight = 2 * kVectorsInFlight;             // few warps fit, so each needs more
+  for (int first = lane; first < parts.vectors; first += kInFlight * kWarpSize) {
+    const auto* source = reinterpret_cast<const RowVector<T>*>(from + parts.vector_at(first));
+    auto* target = reinterpret_cast<RowVector<T>*>(to + parts.vector_at(first));
+    RowVector<T> loaded[kInFlight];
 #pragma unroll
-    for (int v = 0; v < kVectorsInFlight; ++v) {
-      const int vector = min(first + v * kWarpSize, parts.vectors - 1);
-      loaded[v] = *reinterpret_cast<const RowVector<T>*>(from + parts.vector_at(vector));
+    for (int v = 0; v < kInFlight; ++v) {
+      if (first + v * kWarpSize < parts.vectors) loaded[v] = source[v * kWarpSize];
     }
 #pragma unroll
-    for (int v = 0; v < kVectorsInFlight; ++v) {
-      const int vector = first + v * kWarpSize;
-      if (vector >= parts.vectors) break;
+    for (int v = 0; v < kInFlight; ++v) {
+      if (first + v * kWarpSize >= parts.vectors) break;
 #pragma unroll
       for (T& value : loaded[v].values) value = function(value);
-      *reinterpret_cast<RowVector<T>*>(to + parts.vector_at(vector)) = loaded[v];
+      target[v * kWarpSize] = loaded[v];
     }
+  }
+  if (lane < parts.loose) to[parts.loose_at(lane)] = function(first_loose);
+#pragma unroll 4
+  for (int i = lane + kWarpSize; i < parts.loose; i += kWarpSize) {
+    to[parts.loose_at(i)] = function(from[parts.loose_at(i)]);
   }
 }
 

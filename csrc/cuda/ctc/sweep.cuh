@@ -183,13 +183,14 @@ __device__ CtcPair<Weight> sweep(const Lattice& lattice, const Strip& strip,
     edges[threadIdx.x / kCtcChunk][0][threadIdx.x % kCtcChunk] = Weight::zero();
   observer.prepare();
 
-  // Every warp passes chunks + warps - 1 barriers.
+  // Every warp passes chunks + warps - 1 barriers, of the kind that warps may reach in different
+  // places.
   const int own_chunks = warp < warps ? chunks : 0, waits = min(warp, warps - 1);
   auto pair = CtcPair<Weight>::start(strip.pair() == 0);
   Edge<Weight>*edge = &edges[0][warp], *other_edge = &edges[1][warp];
   CtcPair<Weight> emissions[kCtcChunk];
   ring.take(emissions);
-  for (int i = 0; i < waits; ++i) __syncthreads();
+  for (int i = 0; i < waits; ++i) __barrier_sync(0);
   for (int left = own_chunks; left > 0; --left) {
     if (receives) lower.receive(edge, left == 1);
     const Edge<Weight> below = edge[0];
@@ -209,9 +210,9 @@ __device__ CtcPair<Weight> sweep(const Lattice& lattice, const Strip& strip,
     ring.take(emissions);
     if (sends) upper.send(edge + 1);
     ::cuda::std::swap(edge, other_edge);
-    __syncthreads();
+    __barrier_sync(0);
   }
-  for (int i = waits + own_chunks; i < chunks + warps - 1; ++i) __syncthreads();
+  for (int i = waits + own_chunks; i < chunks + warps - 1; ++i) __barrier_sync(0);
   __pipeline_wait_prior(0);
   return pair;
 }
