@@ -29,7 +29,6 @@ def main():
         with _plans.forced("ctc_beam_search", "global", warps=1):
             seqfuse.ctc_beam_search(logits[:6], beam_width=40)
     torch.cuda.synchronize()
-    print("swept")
 
 
 if __name__ == "__main__":

@@ -257,3 +257,15 @@ def test_forced_plans(strategy, lanes, warps):
         got = seqfuse.ctc_beam_search(logits, frames, beam_width=40, nbest=40)
     assert "global" in plans[0]
     torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+@pytest.mark.cuda
+def test_aligns_an_hour_of_speech():
+    steps, labels = 180_000, 50_000
+    targets = torch.randint(1, 32, (1, labels), device="cuda")
+    starts = 2 * torch.randperm(steps // 2, device="cuda")[:labels].sort().values
+    logits = torch.rand(steps, 1, 32, device="cuda")
+    logits[:, 0, 0] += 2
+    logits[starts, 0, targets[0]] += 4
+    result = seqfuse.ctc_align(logits, targets, [steps], [labels])
+    assert torch.equal(result.starts[0], starts) and torch.equal(result.ends[0], starts + 1)
