@@ -122,6 +122,7 @@ class Worker {
     }
     restore(chunk, kBackward, band);
     const int* labels = lattice_.labels() + band.first * kLanes<Real>;
+    const int count = std::min(vectors * kLanes<Real>, target().count - band.first * kLanes<Real>);
     for (int i = frames - 1; i >= 0; --i) {
       Vec<Real> blanks{}, all{};
       lattice_.retreat(i, band, [&](int v, const Pair& backward) {
@@ -134,11 +135,10 @@ class Worker {
       // Dividing by the frame's own total cancels the rounding that the sweeps accumulate.
       const Real blank = sum_lanes(blanks), total = blank + sum_lanes(all);
       const Real inverse = total > 0 ? 1 / total : 0;
-      for (size_t j = 0; j < on_labels_.size(); ++j)
-        by_class_[labels[j]] += on_labels_[j] * inverse;
+      for (int j = 0; j < count; ++j) by_class_[labels[j]] += on_labels_[j] * inverse;
       by_class_[scores_.blank] = blank * inverse;
       write(chunk * kCtcChunk + i, by_class_.data());
-      forget_posteriors(labels);
+      forget_posteriors(labels, count);
     }
   }
 
@@ -190,12 +190,12 @@ class Worker {
             std::min(highest + kCtcChunk + 1, target().count) / kLanes<Real> + 1};
   }
 
-  void forget_posteriors(const int* labels) {
-    if (by_class_.size() <= on_labels_.size() * kLanes<Real>) {
-      std::fill(by_class_.begin(), by_class_.end(), Real(0));
+  void forget_posteriors(const int* labels, int count) {
+    if (int64_t{count} * kLanes<Real> >= scores_.classes) {
+      for (int c = 0; c < scores_.classes; c += kLanes<Real>) store(&by_class_[c], Vec<Real>{});
       return;
     }
-    for (size_t j = 0; j < on_labels_.size(); ++j) by_class_[labels[j]] = 0;
+    for (int j = 0; j < count; ++j) by_class_[labels[j]] = 0;
     by_class_[scores_.blank] = 0;
   }
 
