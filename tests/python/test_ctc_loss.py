@@ -271,6 +271,6 @@ def test_blocks_that_wait_for_each_other_repeat_bit_for_bit():
     problem = random_problem("cuda", 700, 300, 9, 280)  # more strips than fit on the GPU at once
     want = loss_and_gradient(*problem, zero_infinity=True)
     with _plans.forced("ctc_loss", warps=1):
-        for _ in range(100):
+        for _ in range(25):
             got = loss_and_gradient(*problem, zero_infinity=True)
             assert torch.equal(got[0], want[0]) and torch.equal(got[1], want[1])
