@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/Parallel.h>
+#include <torch/cuda.h>
 
 #include <algorithm>
 #include <array>
@@ -16,14 +17,21 @@ namespace seqfuse::benchmarks {
 
 using Sizes = std::vector<int64_t>;
 
+// Where the command line says to run.
+inline at::Device device = at::kCPU;
+
 // Of three calls, after one to warm up.
 template <class Step>
 double median_milliseconds(const Step& step) {
+  const auto finish_step = [&] {
+    step();
+    if (device.is_cuda()) torch::cuda::synchronize();
+  };
   std::array<double, 3> times{};
-  step();
+  finish_step();
   for (double& time : times) {
     const auto start = std::chrono::steady_clock::now();
-    step();
+    finish_step();
     const auto elapsed = std::chrono::steady_clock::now() - start;
     time = std::chrono::duration<double, std::milli>(elapsed).count();
   }
@@ -49,16 +57,21 @@ inline Sizes parse_sizes(const std::string& text, const std::string& fields) {
   return sizes;
 }
 
-// The body of main for `PROGRAM THREADS SHAPE...`. Calls `compare(name, sizes)` for each shape.
+// The body of main for `PROGRAM THREADS|cuda SHAPE...`. Calls `compare(name, sizes)` for each
+// shape.
 template <class Compare>
 int compare_shapes(int argc, char** argv, const char* fields, const Compare& compare) {
   try {
     if (argc < 3) throw std::invalid_argument("no shape was given");
-    at::set_num_threads(static_cast<int>(parse_sizes(argv[1], "THREADS")[0]));
+    if (std::string(argv[1]) == "cuda") {
+      device = at::kCUDA;
+    } else {
+      at::set_num_threads(static_cast<int>(parse_sizes(argv[1], "THREADS")[0]));
+    }
     for (int i = 2; i < argc; ++i) compare(argv[i], parse_sizes(argv[i], fields));
     return 0;
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "%s\nusage: %s THREADS %s ...\n", error.what(), argv[0], fields);
+    std::fprintf(stderr, "%s\nusage: %s THREADS|cuda %s ...\n", error.what(), argv[0], fields);
     return 2;
   }
 }

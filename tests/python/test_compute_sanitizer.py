@@ -1,5 +1,6 @@
 """The CUDA kernels under compute-sanitizer."""
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -22,8 +23,8 @@ def test_the_window_sweep_is_right(device):
 @pytest.mark.parametrize(
     ("sweep", "tool"),
     [
-        *[(window_sweep, tool) for tool in ("memcheck", "racecheck", "synccheck")],
-        *[(sweep, tool) for sweep in (lstm_sweep, ctc_sweep) for tool in ("memcheck", "synccheck")],
+        *itertools.product([ctc_sweep, window_sweep], ["memcheck", "racecheck", "synccheck"]),
+        *itertools.product([lstm_sweep], ["memcheck", "synccheck"]),
     ],
 )
 def test_the_sweep_is_clean(sweep, tool):

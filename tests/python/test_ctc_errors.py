@@ -1,12 +1,8 @@
-import shutil
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-import ctc_sweep
 import seqfuse
 from support import run_python
 
@@ -95,14 +91,3 @@ def test_bad_values_on_the_gpu_assert():
     for result, message in zip(results, DEVICE_FAULTS.values(), strict=True):
         assert "device-side assert" in result.stderr
         assert message in result.stdout
-
-
-@pytest.mark.cuda
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
-def test_the_sanitizer_finds_nothing(tool, monkeypatch):
-    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # gives each tensor its own bounds
-    sanitizer = f"compute-sanitizer --tool {tool} --error-exitcode 1 --kernel-name kns=seqfuse"
-    subprocess.run(
-        [*sanitizer.split(), sys.executable, ctc_sweep.__file__], check=True, timeout=600
-    )

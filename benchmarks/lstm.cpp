@@ -1,4 +1,4 @@
-// lstm_cpu.py's comparison from C++: seqfuse::nn::LSTM against torch::nn::LSTM on the CPU, forward
+// seqfuse::nn::LSTM against torch::nn::LSTM from C++: the eager time of forward
 // plus backward in float32, on equal lengths and on lengths uniform in [T/2, T].
 #include <seqfuse/nn/lstm.h>
 #include <torch/csrc/autograd/autograd.h>
@@ -35,7 +35,9 @@ void compare(const std::string& name, const Sizes& sizes) {
   seqfuse::nn::LSTM ours(options);
   torch::manual_seed(0);
   torch::nn::LSTM stock(options);
-  const auto x = torch::randn({steps, batch, features}, torch::requires_grad());
+  ours->to(device);
+  stock->to(device);
+  const auto x = torch::randn({steps, batch, features}, device).requires_grad_();
   const auto lengths =
       torch::randint(std::max<int64_t>(steps / 2, 1), steps + 1, {batch}, torch::kLong);
 
