@@ -2,10 +2,10 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
-#include <ATen/ops/empty_strided.h>
 #include <c10/core/DeviceGuard.h>
 
 #include "args/reduce_layout.h"
+#include "core/integer.h"
 
 namespace seqfuse::args {
 namespace {
@@ -25,6 +25,38 @@ AxisFlags all_axes(const at::Tensor& tensor) { return AxisFlags(tensor.dim(), tr
 void append(std::vector<reduce::Segment>& list, const at::Tensor& input, void* output = nullptr) {
   if (input.numel() == 0) return;
   list.push_back({input.const_data_ptr(), output, input.numel(), dtype_of(input)});
+}
+
+// As empty_like for each small, dense tensor, but cut from one allocation a dtype: one each would
+// cost more than all else that is done to them. Other entries are undefined.
+Tensors pack_small(at::TensorList tensors) {
+  constexpr int64_t kMostElements = 1 << 16, kAlignment = 32;
+  const auto room = [](const at::Tensor& tensor) {
+    const bool is_packed = tensor.numel() <= kMostElements && tensor.is_non_overlapping_and_dense();
+    return is_packed ? round_up(tensor.numel(), kAlignment) : 0;
+  };
+  struct Pool {
+    at::Tensor memory;
+    int64_t left = 0;
+  };
+  std::array<Pool, 4> pools;
+  const auto pool_of = [&](const at::Tensor& tensor) -> Pool& {
+    return pools[static_cast<size_t>(dtype_of(tensor))];
+  };
+  for (const at::Tensor& tensor : tensors) pool_of(tensor).left += room(tensor);
+  Tensors parts(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const at::Tensor& tensor = tensors[i];
+    if (room(tensor) == 0) continue;
+    auto& [memory, left] = pool_of(tensor);
+    if (!memory.defined()) memory = at::empty({left}, tensor.options());
+    parts[i] = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(memory.storage()),
+                                                        memory.key_set(), memory.dtype());
+    parts[i].unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
+                                                          memory.numel() - left);
+    left -= room(tensor);
+  }
+  return parts;
 }
 
 // The operators' kernels, each named after its operator.
@@ -70,18 +102,13 @@ class Kernels {
 
   Tensors reduce_list_backward(const at::Tensor& grad, at::TensorList inputs,
                                const std::optional<at::Tensor>& result, std::string_view op,
-                               double ord) const {
+                               double ord, bool packed) const {
     const Statistic statistic = check_statistic(op, ord);
     check_list({Statistic::kL2Loss, statistic.name, 2}, inputs);  // those that need a gradient
     const at::Tensor norm = check_saved(statistic, grad, result, {}, inputs[0]);
-    Tensors gradients;
-    gradients.reserve(inputs.size());
-    for (const at::Tensor& input : inputs) {
-      // The same as empty_like, in less time.
-      const bool is_plain = backend_ != nullptr && input.is_non_overlapping_and_dense();
-      gradients.push_back(is_plain
-                              ? at::empty_strided(input.sizes(), input.strides(), input.options())
-                              : at::empty_like(input));
+    Tensors gradients = packed && backend_ != nullptr ? pack_small(inputs) : Tensors(inputs.size());
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (!gradients[i].defined()) gradients[i] = at::empty_like(inputs[i]);
     }
     if (backend_ == nullptr) return gradients;
     const c10::DeviceGuard guard(grad.device());

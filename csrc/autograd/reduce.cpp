@@ -1,3 +1,4 @@
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
@@ -80,8 +81,8 @@ variable_list list_gradients(const Call& call, const AutogradContext& context,
     if (takes_part(i)) wanted.push_back(inputs[i]);
   }
   if (wanted.empty()) return gradients;
-  variable_list found =
-      ops::reductions().reduce_list_backward.call(grad, wanted, result, call.op, call.ord);
+  variable_list found = ops::reductions().reduce_list_backward.call(
+      grad, wanted, result, call.op, call.ord, /*packed=*/!at::isTensorSubclassLike(grad));
   for (size_t i = 0, next = 0; i < inputs.size(); ++i) {
     if (takes_part(i)) gradients[i] = std::move(found[next++]);
   }
@@ -99,7 +100,7 @@ variable_list gradients_of(const Call& call, AutogradContext& context, const at:
     result = std::move(inputs.back());
     inputs.pop_back();
   }
-  if (at::GradMode::is_enabled() || has_tangent(grad)) {
+  if (needs_composite_backward(grad)) {
     const at::AutoGradMode with_grad(true);
     const variable_list aliases = fresh_aliases(inputs);
     return differentiable_gradients(call.run_composite(aliases), aliases, grad);

@@ -72,8 +72,8 @@ class Axes {
 
   bool is_contiguous() const { return rank_ == 0 || (rank_ == 1 && axes_[0].stride == 1); }
 
-  bool strides_are_multiples(int64_t of, int first_axis = 0) const {
-    for (int i = first_axis; i < rank_; ++i) {
+  bool strides_are_multiples(int64_t of) const {
+    for (int i = 0; i < rank_; ++i) {
       if (axes_[i].stride % of != 0) return false;
     }
     return true;

@@ -98,6 +98,12 @@ struct Largest : Magnitudes {
   }
 };
 
+// Whether partials in type Real are accurate enough for the result.
+template <class Reducer, class Real>
+SEQFUSE_INLINE bool is_accurate(const Reduction& how) {
+  return std::is_same_v<Real, double> || Reducer::kFold == Fold::kLargest || !how.is_precise;
+}
+
 // Calls `body(reducer)` for any fold but kPowers.
 #ifdef __CUDACC__
 #pragma nv_exec_check_disable

@@ -154,9 +154,10 @@ TORCH_LIBRARY_FRAGMENT(seqfuse, m) {
       "_reduce_backward(Tensor grad, Tensor input, Tensor? result, str op, float ord, int[1] dim, "
       "bool keepdim) -> Tensor");
   m.def("_reduce_list(Tensor[] inputs, str op, float ord, ScalarType? dtype) -> Tensor");
+  // `packed` lets the results share storage, which a traced graph must not have.
   m.def(
-      "_reduce_list_backward(Tensor grad, Tensor[] inputs, Tensor? result, str op, float ord) "
-      "-> Tensor[]");
+      "_reduce_list_backward(Tensor grad, Tensor[] inputs, Tensor? result, str op, float ord, "
+      "bool packed=False) -> Tensor[]");
   m.def("mse_loss(Tensor input, Tensor target, str reduction='mean') -> Tensor");
   m.def("_mse_loss_backward(Tensor grad, Tensor input, Tensor target, str reduction) -> Tensor");
   m.def(

@@ -31,7 +31,7 @@ struct ReduceOperators {
       reduce_backward = Find{"seqfuse::_reduce_backward"};
   Operator<at::Tensor(at::TensorList, Name, double, args::OptionalDtype)> reduce_list =
       Find{"seqfuse::_reduce_list"};
-  Operator<std::vector<at::Tensor>(Tensor, at::TensorList, OptionalTensor, Name, double)>
+  Operator<std::vector<at::Tensor>(Tensor, at::TensorList, OptionalTensor, Name, double, bool)>
       reduce_list_backward = Find{"seqfuse::_reduce_list_backward"};
   Operator<at::Tensor(Tensor, Tensor, Name)> mse_loss = Find{"seqfuse::mse_loss"};
   Operator<at::Tensor(Tensor, Tensor, Tensor, Name)> mse_loss_backward =

@@ -16,25 +16,21 @@ pytestmark = pytest.mark.cuda
 STRATEGIES = {
     "rows": (
         [((5003,), 0), ((70, 3), 1), ((33, 64), 1), ((9, 11, 203), (0, 2))],
-        [{}, {"lanes": 1}, {"lanes": 8, "splits": 3}, {"lanes": 1024}],
+        [{}, {"lanes": 1}, {"lanes": 8, "splits": 3}, {"lanes": 1024}, {"cluster": 1}],
     ),
     "columns": (
-        [((1003, 3), 0), ((3, 301, 12), 1), ((40, 203), 0), ((77, 64), 0), ((9, 50, 7), (0, 2))],
-        [
-            {},
-            {"fold": 1},
-            {"fold": 1, "splits": 3, "lanes": 2},
-            {"fold": 0, "slots": 1, "splits": 2},
-        ],
+        [((1000, 3), 0), ((3, 304, 12), 1), ((40, 203), 0), ((77, 64), 0), ((9, 56, 7), (0, 2))],
+        [{"fold": 1}, {"fold": 1, "splits": 3, "lanes": 2}, {"fold": 1, "slots": 1, "splits": 2}],
+    ),
+    "strided": (
+        [((5003,), 0), ((70, 33), 1), ((700, 33), 0), ((9, 11, 23), (0, 2))],
+        [{}, {"adjacent": 1, "splits": 3, "lanes": 4}, {"adjacent": 0, "splits": 2, "slots": 4}],
     ),
     "slabs": (
         [((3001, 3), 1), ((700, 64), 1), ((601, 8, 2), 1), ((7, 101, 33), 1)],
         [{}, {"lanes": 1}, {"lanes": 32}, {"tile": 32768}],
     ),
-    "strided": (
-        [((5003,), 0), ((70, 33), 1), ((70, 33), 0), ((9, 11, 23), (0, 2))],
-        [{}, {"adjacent": 1, "splits": 3, "lanes": 4}, {"adjacent": 0, "splits": 2, "slots": 4}],
-    ),
+    "thin": ([((3001, 3), 1), ((2, 1500), 0), ((70, 19, 33), 1), ((32, 5), 0)], [{}]),
 }
 
 
@@ -43,13 +39,13 @@ STRATEGIES = {
 def test_each_strategy(strategy, dtype):
     problems, tunings = STRATEGIES[strategy]
     for shape, dim in problems:
-        for offset in (0, 3):
+        for offset in (0, 8 if strategy == "columns" else 3):
             x = embedded(random_values(shape, dtype, "cuda"), offset=offset)
             for values in tunings:
                 with _plans.forced("reduce", strategy, **values), _plans.recorded() as plans:
                     for name in ("sum", "norm 2", "norm inf"):
                         check_reduction(name, x, dim, backward=False)
-                assert all(f"-> {strategy} " in plan for plan in plans)
+                assert all(f"-> {strategy}" in plan for plan in plans)
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,7 @@ template <class Reducer, class T>
 void add_columns(const Job& job, const Tile& tile, Totals& totals) {
   using Real = Widened<T>;
   using V = Vec<Real>;
-  const bool has_partials = takes_partials<Reducer, T>(job.problem.reduction);
+  const bool has_partials = is_accurate<Reducer, Real>(job.problem.reduction);
   const int64_t stride = job.problem.kept[0].stride;
   T buffers[kRowsAtOnce][kStrip + kLanes<T>];
   for (int64_t step = tile.first_step; step < tile.last_step; step += kRowsAtOnce) {

@@ -46,11 +46,6 @@ SEQFUSE_INLINE Widened<T> partial_of(const T* from, int64_t count) {
 }
 
 template <class Reducer, class T>
-bool takes_partials(const Reduction& how) {
-  return std::is_same_v<T, double> || Reducer::kFold == Fold::kLargest || !how.is_precise;
-}
-
-template <class Reducer, class T>
 [[gnu::noinline]] void add_singly(const T* from, int64_t count, WideTotal& total) {
   if (partial_of<Largest>(from, count) == 0) return;
   TotalOf<Widened<T>> own = total;
@@ -64,7 +59,7 @@ SEQFUSE_INLINE void add_run(const Reduction& how, const T* from, int64_t count, 
   for (int64_t first = 0; first < count; first += kBlock<Real>) {
     const int64_t size = std::min(kBlock<Real>, count - first);
     const Real partial = partial_of<Reducer>(from + first, size);
-    if (takes_partials<Reducer, T>(how) && Reducer::template trusts<Real>(partial)) {
+    if (is_accurate<Reducer, Real>(how) && Reducer::template trusts<Real>(partial)) {
       total.medium = Reducer::join(total.medium, static_cast<double>(partial));
     } else {
       add_singly<Reducer>(from + first, size, total);

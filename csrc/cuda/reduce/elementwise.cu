@@ -1,5 +1,7 @@
 // Kernels over operands of any dtypes that broadcast to one flat index: gradients along axes, and
 // the squared error. A thread takes 32 bytes of accumulators at a time.
+#include <algorithm>
+
 #include "cuda/common/ptx_memory.cuh"
 #include "cuda/reduce/totals.cuh"
 
@@ -38,11 +40,6 @@ __device__ __forceinline__ void with_element_type(Dtype dtype, Body body) {
   if (dtype == Dtype::kFloat16) return body(__half{});
   if (dtype == Dtype::kBFloat16) return body(__nv_bfloat16{});
   body(double{});
-}
-
-template <class T, int N>
-__device__ __forceinline__ bool is_aligned_for(const T* at) {
-  return reinterpret_cast<uintptr_t>(at) % alignof(Vector<T, N>) == 0;
 }
 
 // For a group that is not one aligned vector. Elements past `count` repeat the last.
@@ -117,7 +114,7 @@ template <class Real>
 __global__ void __launch_bounds__(kThreads, 4)
     differences_kernel(const int64_t elements, const __grid_constant__ Source x,
                        const __grid_constant__ Source y, const __grid_constant__ Sink sink) {
-  announce_merge(sink);
+  begin_pass(sink);
   TotalOf<Real> total;
   for_each_group<Real>(elements, x, y, [&](int64_t index, int count) {
     const Group<Real> a = gather<Real>(x, index, count), b = gather<Real>(y, index, count);
@@ -138,6 +135,7 @@ template <class Real>
 __global__ void __launch_bounds__(kThreads, 4)
     map_kernel(const Mapping map, const __grid_constant__ Source x,
                const __grid_constant__ Source y, const __grid_constant__ Source g) {
+  await_dependency();
   constexpr int kCount = kGroup<Real>;
   const Real scale = Real(map.scale), order = Real(map.order);
   for_each_group<Real>(map.count, x, y, [&](int64_t index, int count) {
@@ -153,16 +151,15 @@ __global__ void __launch_bounds__(kThreads, 4)
     });
     with_element_type(map.result.dtype, [&](auto zero) {
       using T = decltype(zero);
-      Vector<T, kCount> stored;
-      for (int i = 0; i < kCount; ++i) stored[i] = T(Accumulator<T>(values[i]));
       T* to = static_cast<T*>(map.result.data) + index;
-      if (count == kCount && is_aligned_for<T, kCount>(to)) {
-        *reinterpret_cast<Vector<T, kCount>*>(to) = stored;
+      Accumulator<T> rounded[kCount];
+      for (int i = 0; i < kCount; ++i) rounded[i] = Accumulator<T>(values[i]);
+      constexpr int kEach = std::min<int>(kCount, kWordBytes / sizeof(T));
+      if (count == kCount && reinterpret_cast<uintptr_t>(to) % (kEach * sizeof(T)) == 0) {
+        for (int i = 0; i < kCount; i += kEach)
+          Packed<T, kEach>::round(rounded + i).store(true, to + i);
       } else {
-#pragma unroll
-        for (int i = 0; i < kCount; ++i) {
-          if (i < count) to[i] = stored[i];
-        }
+        for (int i = 0; i < kCount; ++i) Packed<T>::round(rounded + i).store(i < count, to + i);
       }
     });
   });
@@ -173,17 +170,17 @@ __global__ void __launch_bounds__(kThreads, 4)
 void reduce_differences(const DifferenceProblem& problem, int blocks, const Sink& sink,
                         cudaStream_t stream) {
   const bool is_wide = problem.x.dtype == Dtype::kFloat64;
-  launch(is_wide ? differences_kernel<double> : differences_kernel<float>,
-         {unsigned(blocks), kThreads, 0, stream}, problem.count, Source(problem.x),
-         Source(problem.y), sink);
+  launch_dependent(is_wide ? differences_kernel<double> : differences_kernel<float>,
+                   {unsigned(blocks), kThreads, 0, stream}, problem.count, Source(problem.x),
+                   Source(problem.y), sink);
 }
 
 void map(const MapProblem& problem, int blocks, cudaStream_t stream) {
   const Mapping mapping{problem.formula, problem.order, problem.scale, problem.count,
                         problem.result};
-  launch(problem.x.dtype == Dtype::kFloat64 ? map_kernel<double> : map_kernel<float>,
-         {unsigned(blocks), kThreads, 0, stream}, mapping, Source(problem.x), Source(problem.y),
-         Source(problem.g));
+  launch_dependent(problem.x.dtype == Dtype::kFloat64 ? map_kernel<double> : map_kernel<float>,
+                   {unsigned(blocks), kThreads, 0, stream}, mapping, Source(problem.x),
+                   Source(problem.y), Source(problem.g));
 }
 
 }  // namespace seqfuse::cuda::reduce

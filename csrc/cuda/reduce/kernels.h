@@ -31,6 +31,8 @@ void reduce_slabs(const AxisProblem& problem, const Plan& plan, const Sink& sink
                   cudaStream_t stream);
 void reduce_strided(const AxisProblem& problem, const Plan& plan, const Sink& sink,
                     cudaStream_t stream);
+void reduce_thin(const AxisProblem& problem, const Plan& plan, const Sink& sink,
+                 cudaStream_t stream);
 
 // The second pass, launched right after the kernel that filled `sink.totals`.
 void merge_totals(TotalKind kind, const Pass& pass, const Sink& sink, cudaStream_t stream);

@@ -67,16 +67,17 @@ __device__ __forceinline__ void for_each_chunk(const ListTable& table, int block
 
 __global__ void __launch_bounds__(kThreads, 4)
     reduce_list_kernel(const __grid_constant__ Sink sink, const __grid_constant__ ListTable table) {
-  announce_merge(sink);
+  begin_pass(sink);
   WideTotal total;
   for_each_chunk(table, blockIdx.x, [&](auto zero, const ListEntry& entry, int64_t index) {
     using T = decltype(zero);
     const auto* input = static_cast<const T*>(entry.input);
     const Chunk<T> chunk(entry, index, input);
-    uint4 words[kBatch];
-    for (int i = 0; i < kBatch; ++i) words[i] = load_word(input + chunk.word(i), chunk.has_word(i));
+    Word<T> words[kBatch];
+    for (int i = 0; i < kBatch; ++i)
+      words[i] = Word<T>::load(chunk.has_word(i), input + chunk.word(i));
     const T loose = chunk.has_loose ? input[chunk.loose] : zero;
-    if (chunk.has_word(0)) add_words<T>(sink.reduction, total, words);
+    if (chunk.has_word(0)) add_loads(sink.reduction, total, words);
     if (!chunk.has_loose) return;
     with_reducer(sink.reduction.fold,
                  [&](auto reducer) { total.add<decltype(reducer)>(Accumulator<T>(loose)); });
@@ -97,39 +98,40 @@ __device__ __forceinline__ void map_chunk(const ListEntry& entry, int64_t index,
   const Chunk<T> chunk(entry, index, output);
   const Real y = weights.narrow_y<Real>(map.formula), g = Real(weights.g), order = Real(map.order);
 
-  // Each formula's code is there once: words pass through its loop, and then the loose element.
-  uint4 words[kBatch];
-  if (misalignment(input) == misalignment(output)) {
-    for (int i = 0; i < kBatch; ++i) {
-      words[i] =
-          chunk.has_word(i) ? *reinterpret_cast<const uint4*>(input + chunk.word(i)) : uint4{};
-    }
-  } else {
+  Word<T> words[kBatch] = {};
+  const bool is_aligned = misalignment(input) == misalignment(output);
+#pragma unroll
+  for (int i = 0; i < kBatch; ++i) {
+    const auto* at = reinterpret_cast<const char*>(input + chunk.word(i));
+    if (chunk.has_word(i) && is_aligned)
+      words[i] = as_word<T>(__ldca(reinterpret_cast<const uint4*>(at)));
+  }
+  if (!is_aligned) {  // so the output is another tensor
+#pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const auto* at = reinterpret_cast<const char*>(input + chunk.word(i));
-      words[i] = chunk.has_word(i) ? load_edge(at, {at, at + kWordBytes}) : uint4{};
+      if (chunk.has_word(i)) words[i] = as_word<T>(load_edge(at, {at, at + kWordBytes}));
     }
   }
-  const T loose = chunk.has_loose ? input[chunk.loose] : T{};
+  const Real loose = chunk.has_loose ? Real(input[chunk.loose]) : 0;
   with_formula<false>(map.formula, [&](auto formula) {
-    const auto apply = [&](T x) {
-      return T(evaluate<decltype(formula)::value>(Real(x), y, g, order));
-    };
-    constexpr int kUnrolled = decltype(formula)::value == Formula::kProduct ? kBatch : 1;
-#pragma unroll kUnrolled
+    const auto apply = [&](Real x) { return evaluate<decltype(formula)::value>(x, y, g, order); };
+    // The words move up in their registers, so that the loop need not be unrolled.
+#pragma unroll 1
     for (int i = 0; i < kBatch; ++i) {
-      Vector<T, kWidth<T>> mapped;
+      Real mapped[kWidth<T>];
 #pragma unroll
-      for (int e = 0; e < kWidth<T>; ++e) mapped[e] = apply(element_of<T>(words[0], e));
-      if (chunk.has_word(i)) *reinterpret_cast<decltype(mapped)*>(output + chunk.word(i)) = mapped;
+      for (int e = 0; e < kWidth<T>; ++e) mapped[e] = apply(words[0].get(e));
+      Word<T>::round(mapped).store(chunk.has_word(i), output + chunk.word(i));
       for (int next = 1; next < kBatch; ++next) words[next - 1] = words[next];
     }
-    if (chunk.has_loose) output[chunk.loose] = apply(loose);
+    if (chunk.has_loose) output[chunk.loose] = T(apply(loose));
   });
 }
 
 __global__ void __launch_bounds__(kThreads, 4)
     map_list_kernel(const __grid_constant__ ListMap map, const __grid_constant__ ListTable table) {
+  await_dependency();
   Weights weights{value_of(map.y), value_of(map.g)};
   if (map.clips) {
     const double factor = clipping_factor(weights.y, map.max_norm);
@@ -146,11 +148,12 @@ __global__ void __launch_bounds__(kThreads, 4)
 }  // namespace
 
 void reduce_list(const ListTable& table, const Sink& sink, cudaStream_t stream) {
-  launch(reduce_list_kernel, {unsigned(table.blocks()), kThreads, 0, stream}, sink, table);
+  launch_dependent(reduce_list_kernel, {unsigned(table.blocks()), kThreads, 0, stream}, sink,
+                   table);
 }
 
 void map_list(const ListTable& table, const ListMap& map, cudaStream_t stream) {
-  launch(map_list_kernel, {unsigned(table.blocks()), kThreads, 0, stream}, map, table);
+  launch_dependent(map_list_kernel, {unsigned(table.blocks()), kThreads, 0, stream}, map, table);
 }
 
 }  // namespace seqfuse::cuda::reduce

@@ -32,7 +32,7 @@ void reduce_to_one(const Reduction& reduction, const Result& result, TotalKind k
   const c10::DataPtr totals = workspace(blocks * size_of(kind));
   const Sink sink{reduction, result, totals.get(), 1};
   first_pass(sink);
-  merge_totals(kind, plan_merge(blocks, device_limits()), sink, stream());
+  merge_totals(kind, plan_merge({}, {{blocks, 1}}, device_limits()), sink, stream());
 }
 
 int elementwise_blocks(int64_t count, Dtype dtype) {
@@ -72,7 +72,8 @@ class CudaBackend final : public Backend {
     if (plan.totals > 0) totals = workspace(plan.totals * plan.pass.splits * size_of(kind));
     const Sink sink{problem.reduction, problem.result, totals.get(), plan.totals,
                     Indexer(problem.placed)};
-    constexpr std::array kFirstPasses{reduce_rows, reduce_columns, reduce_slabs, reduce_strided};
+    constexpr std::array kFirstPasses{reduce_rows, reduce_columns, reduce_strided, reduce_slabs,
+                                      reduce_thin};
     kFirstPasses[static_cast<int>(plan.strategy)](problem, plan, sink, stream());
     if (plan.totals > 0) merge_totals(kind, plan.merge, sink, stream());
   }

@@ -1,9 +1,7 @@
 #include "cuda/reduce/plan.h"
 
 #include <algorithm>
-#include <bit>
 #include <numeric>
-#include <optional>
 #include <sstream>
 
 #include "core/integer.h"
@@ -14,137 +12,61 @@ namespace {
 constexpr int kWarp = 32;
 constexpr int kLineBytes = 128;
 
-int ceil_power(int64_t value, int64_t most) {
-  return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::min(value, most))));
-}
-
 class Planner {
  public:
-  Planner(const DeviceLimits& limits, const PlanOverrides& overrides)
-      : multiprocessors_(limits.multiprocessors), overrides_(overrides) {}
-
-  // Lanes side by side, along the steps. `most_batches` is what a thread takes before a slot is
-  // worth a second pass.
-  Pass along_steps(const Axes& slots, const Axes& steps, bool may_split) const {
-    Pass pass{.slots = slots, .steps = steps, .lanes_are_adjacent = true};
-    const int64_t count = slots.count(), batches = ceil_div(steps.count(), kBatch);
-    const int64_t full = int64_t{multiprocessors_} * kMostThreads;
-    const bool is_long = may_split && count < full && batches > 4 * kMostThreads;
-    pass.lanes = ceil_power(batches, kWarp);
-    while (pass.lanes < (is_long ? kThreads : kMostThreads) && pass.lanes < batches &&
-           count * pass.lanes <
-               (pass.lanes * 4 <= batches && pass.lanes < kThreads ? 8 : 1) * full) {
-      pass.lanes *= 2;
-    }
-    pass.lanes = ceil_power(value("lanes", pass.lanes), kMostThreads);
-    const int threads = count * pass.lanes < full / 4 ? 2 * kWarp : kThreads;
-    pass.slots_per_block = std::max(threads / pass.lanes, 1);
-    if (may_split) pass.splits = splits(pass, is_long, /*resident=*/4);
-    return pass;
-  }
-
-  // Slots side by side, each `slot_bytes` wide. Only a power of two suits shuffles.
-  Pass across_slots(const Axes& slots, const Axes& steps, int slot_bytes, bool may_split,
-                    bool shuffles) const {
-    Pass pass{.slots = slots, .steps = steps};
-    const int64_t count = slots.count(), batches = ceil_div(steps.count(), kBatch);
-    const int64_t bytes = count * steps.count() * slot_bytes;
-    const bool is_large = may_split && bytes > (int64_t{8} << 20);
-    const int fewest = std::clamp((is_large ? 2 * kLineBytes : 32) / slot_bytes, 1, kWarp);
-    const int64_t wanted = int64_t{multiprocessors_} * (is_large ? 24 : 2);
-    int width = ceil_power(count, kThreads);
-    while (width > fewest && ceil_div(count, width) < wanted &&
-           kThreads / width * (is_large ? 8 : 1) < batches) {
-      width /= 2;
-    }
-    width = ceil_power(value("slots", width), kThreads);
-    if (!shuffles) width = static_cast<int>(ceil_div(count, ceil_div(count, width)));
-    pass.slots_per_block = width;
-    const int threads = shuffles && !may_split ? kMostThreads : kThreads;
-    const int lanes = ceil_power(value("lanes", std::max<int64_t>(batches, ceil_div(kWarp, width))),
-                                 kMostThreads);
-    pass.lanes = std::clamp(lanes, shuffles ? ceil_div(kWarp, width) : 1, threads / width);
-    if (may_split) pass.splits = splits(pass, batches > 6 * pass.lanes, /*resident=*/3);
-    return pass;
-  }
-
-  Pass strided(const Axes& slots, const Axes& steps, int bytes, bool may_split) const {
-    const auto distance = [](Axis axis) { return axis.size < 4 ? INT64_MAX : axis.stride; };
-    const bool is_along = slots.count() == 1 || distance(steps[0]) < distance(slots[0]);
-    return value("adjacent", is_along) != 0
-               ? along_steps(slots, steps, may_split)
-               : across_slots(slots, steps, bytes, may_split, /*shuffles=*/true);
-  }
-
-  int64_t value(std::string_view name, int64_t planned) const {
-    return overrides_.value_or(name, planned);
-  }
-
- private:
-  // Enough to fill whole waves of blocks, at `resident` blocks a multiprocessor.
-  int splits(const Pass& pass, bool is_long, int resident) const {
-    const int64_t wave = int64_t{multiprocessors_} * resident, blocks = pass.blocks();
-    int64_t splits = 1;
-    for (int waves = 1; is_long && blocks < 8 * wave && waves <= 8; ++waves) {
-      splits = std::max<int64_t>(waves * wave / blocks, 1);
-      if (10 * splits * blocks >= 9 * round_up(splits * blocks, wave)) break;
-    }
-    const int64_t most = ceil_div(pass.steps.count(), int64_t{kBatch} * pass.lanes);
-    return static_cast<int>(
-        std::clamp<int64_t>(value("splits", splits), 1, std::min<int64_t>(most, 65535)));
-  }
-
-  int multiprocessors_;
-  const PlanOverrides& overrides_;
-};
-
-class AxisPlanner {
- public:
-  AxisPlanner(const AxisProblem& problem, const DeviceLimits& limits,
-              const PlanOverrides& overrides)
+  Planner(const AxisProblem& problem, const DeviceLimits& limits, const PlanOverrides& overrides)
       : problem_(problem),
         limits_(limits),
         overrides_(overrides),
-        planner_(limits, overrides),
         bytes_(size_of(problem.dtype)),
         width_(kWordBytes / bytes_),
         kept_(problem.kept[0]),
         reduced_(problem.reduced[0]) {}
 
   Plan choose() const {
-    if (problem_.reduction.fold == Fold::kPowers) return strided();
-    // A strategy that is forced but does not apply leaves the choice to the planner.
-    if (overrides_.strategy == "strided") return strided();
-    if (overrides_.strategy == "rows" && reduced_.stride == 1) return rows();
-    if (overrides_.strategy == "columns" && kept_.stride == 1) return columns();
-    if (overrides_.strategy == "columns" && has_dense_rows()) return columns_of_rows();
-    if (overrides_.strategy == "slabs" && fits_slab()) return slabs();
-
-    if (reduced_.stride == 1) {
-      const int64_t row_bytes = reduced_.size * bytes_;
-      if (row_bytes >= (row_bytes % kWordBytes == 0 ? 128 : 512)) return rows();
-      if (fits_slab()) return slabs();
-      if (has_dense_rows() && problem_.reduced.count() >= 64 * reduced_.size && !is_small()) {
-        return columns_of_rows();
-      }
-      return row_bytes >= 2 * kWordBytes ? rows() : strided();
-    }
-    if (kept_.stride != 1) return strided();
-    const int64_t row_bytes = kept_.size * bytes_;
-    if (row_bytes >= (row_bytes % kWordBytes == 0 ? 32 : 256)) return columns();
-    if (fits_slab()) return slabs();
-    return is_small() || (row_bytes < kWordBytes && !can_fold()) ? strided() : columns();
+    if (problem_.reduction.fold == Fold::kPowers) return powers();
+    const std::string& forced = overrides_.strategy;
+    if (forced == "strided") return strided(problem_.kept, problem_.reduced);
+    if (forced == "rows" && reduced_.stride == 1) return rows();
+    if (forced == "columns" && kept_.stride == 1) return columns();
+    if (forced == "columns" && has_dense_rows()) return columns_of_rows();
+    if (forced == "slabs" && fits_slab()) return slabs();
+    if (forced == "thin" && is_thin()) return {Strategy::kThin};
+    return reduced_.stride == 1 ? choose_along_rows() : choose_across_rows();
   }
 
  private:
-  // Where a second pass costs more than narrow loads do.
-  bool is_small() const { return problem_.kept.count() * problem_.reduced.count() <= 1 << 15; }
-  bool starts_on_word() const {
-    return reinterpret_cast<uintptr_t>(problem_.input) % kWordBytes == 0;
+  Plan choose_along_rows() const {
+    const int64_t row_bytes = reduced_.size * bytes_;
+    if (row_bytes >= (row_bytes % kWordBytes == 0 ? 128 : 1536)) return rows();
+    if (is_thin() && row_bytes <= kWordBytes) return {Strategy::kThin};
+    if (fits_slab()) return slabs();
+    if (has_dense_rows() && problem_.reduced.count() >= 64 * reduced_.size && !is_small()) {
+      return columns_of_rows();
+    }
+    if (row_bytes >= 2 * kWordBytes) return rows();
+    return is_thin() ? Plan{Strategy::kThin} : strided(problem_.kept, problem_.reduced);
   }
+
+  Plan choose_across_rows() const {
+    if (is_thin() && (reduced_.size <= 8 || !is_small()) && (kept_.size >= kWarp || !fits_slab())) {
+      return {Strategy::kThin};
+    }
+    if (kept_.stride != 1 || is_small()) return strided(problem_.kept, problem_.reduced);
+    return fits_slab() && kept_.size * bytes_ < 2 * kLineBytes ? slabs() : columns();
+  }
+
+  // Where the latency of a launch is all that counts.
+  bool is_small() const { return problem_.kept.count() * problem_.reduced.count() <= 1 << 16; }
+  bool is_thin() const { return problem_.reduced.rank() <= 1 && reduced_.size <= kMostThinRows; }
   bool has_dense_rows() const { return reduced_.stride == 1 && kept_.stride == reduced_.size; }
-  bool can_fold() const { return reduced_.stride == kept_.size && reduced_.size >= 16 * width_; }
   int64_t slab_columns() const { return kept_.stride == 1 ? kept_.size : 1; }
+
+  // Whether `run` contiguous elements are whole words, wherever the other axes put them.
+  bool are_words(int64_t run, const Axes& others, const Axes& more) const {
+    return reinterpret_cast<uintptr_t>(problem_.input) % kWordBytes == 0 && run % width_ == 0 &&
+           others.strides_are_multiples(width_) && more.strides_are_multiples(width_);
+  }
 
   bool fits_slab() const {
     const int64_t columns = slab_columns(), slab = reduced_.size * columns;
@@ -156,79 +78,93 @@ class AxisPlanner {
 
   // The first pass leaves totals of shape (splits, outer, folded, inner).
   Plan with_merge(Plan plan, int64_t folded = 1, int64_t inner = 1) const {
-    if (plan.pass.splits == 1 && folded == 1) return plan;
+    if (plan.pass.is_cluster || (plan.pass.splits == 1 && folded == 1)) return plan;
     const int64_t results = problem_.kept.count();
     plan.totals = results * folded;
-    const PlanOverrides none;
-    plan.merge = Planner(limits_, none)
-                     .strided({{inner, 1}, {results / inner, folded * inner}},
-                              {{folded, inner}, {plan.pass.splits, plan.totals}}, sizeof(double),
-                              /*may_split=*/false);
+    plan.merge = plan_merge({{inner, 1}, {results / inner, folded * inner}},
+                            {{folded, inner}, {plan.pass.splits, plan.totals}}, limits_);
     return plan;
   }
 
-  Plan strided() const {
-    Plan plan;
-    plan.pass = planner_.strided(problem_.kept, problem_.reduced, bytes_, /*may_split=*/true);
-    return with_merge(plan);
+  Plan powers() const {
+    const PassPlanner planner(
+        limits_, overrides_,
+        {.batch = kBatch, .step_bytes = bytes_, .slot_bytes = bytes_, .resident = 4});
+    return with_merge({Strategy::kStrided, planner.nearest(problem_.kept, problem_.reduced)});
+  }
+
+  Plan strided(const Axes& kept, const Axes& reduced, int64_t folded = 1) const {
+    const PassPlanner planner(limits_, overrides_,
+                              {.batch = 1,
+                               .step_bytes = kTeeth * bytes_,
+                               .slot_bytes = bytes_,
+                               .resident = bytes_ == 8 ? 4 : 6});
+    const Axis combed = reduced[0];
+    const Axes steps = reduced.with_fastest({ceil_div(combed.size, kTeeth), combed.stride});
+    return with_merge({.strategy = Strategy::kStrided,
+                       .pass = planner.nearest(kept, steps),
+                       .combed = combed.size},
+                      folded);
   }
 
   Plan rows() const {
-    Plan plan;
-    plan.strategy = Strategy::kRows;
-    plan.run = reduced_.size;
-    plan.is_aligned = starts_on_word() && plan.run % width_ == 0 &&
-                      problem_.kept.strides_are_multiples(width_) &&
-                      problem_.reduced.strides_are_multiples(width_, 1);
-    const int64_t words = ceil_div(plan.run + (plan.is_aligned ? 0 : width_ - 1), width_);
-    plan.pass = planner_.along_steps(problem_.kept, problem_.reduced.with_fastest({words, width_}),
-                                     /*may_split=*/true);
-    return with_merge(plan);
+    const bool is_aligned =
+        are_words(reduced_.size, problem_.kept, problem_.reduced.without_fastest());
+    const PassPlanner planner(limits_, overrides_,
+                              {.batch = kBatch,
+                               .step_bytes = kWordBytes,
+                               .slot_bytes = kWordBytes,
+                               .resident = 4,
+                               .most_threads = kMostThreads,
+                               .fewest_batches = is_aligned ? 0 : 2,
+                               .may_cluster = true});
+    const int64_t words = ceil_div(reduced_.size + (is_aligned ? 0 : width_ - 1), width_);
+    const Axes steps = problem_.reduced.with_fastest({words, width_});
+    return with_merge({Strategy::kRows, planner.along_steps(problem_.kept, steps), is_aligned});
   }
 
-  // `run` columns along the fastest axis of `kept`.
-  Plan columns_over(const Axes& kept, const Axes& steps, int64_t run, int64_t last_run) const {
-    Plan plan;
-    plan.strategy = Strategy::kColumns;
-    plan.run = run;
-    plan.last_run = last_run;
-    plan.is_aligned = starts_on_word() && kept.strides_are_multiples(width_, 1) &&
-                      steps.strides_are_multiples(width_);
-    plan.pass = planner_.across_slots(kept.with_fastest({ceil_div(run, width_), width_}), steps,
-                                      kWordBytes, /*may_split=*/true, /*shuffles=*/false);
-    return plan;
+  // `run` contiguous columns take the place of the fastest axis of `kept`.
+  Plan columns_over(int64_t run, const Axes& kept, const Axes& steps) const {
+    const PassPlanner planner(
+        limits_, overrides_,
+        {.batch = kBatch, .step_bytes = kWordBytes, .slot_bytes = kWordBytes, .resident = 4});
+    return {Strategy::kColumns,
+            planner.across_slots(kept.with_fastest({run / width_, width_}), steps)};
   }
 
-  // Short rows that follow each other are folded: read so many at a time as make whole words.
+  // Rows that follow each other, but are not whole words, are folded: read so many at a time as
+  // are.
   Plan columns() const {
-    const int64_t columns = kept_.size;
-    const bool folds = reduced_.stride == columns &&
-                       planner_.value("fold", can_fold() && !is_small() && columns * bytes_ < 256);
-    const int64_t fold = folds ? std::min(width_ / std::gcd(columns, width_), reduced_.size) : 1;
-    const int64_t steps = ceil_div(reduced_.size, fold);
-    const Axes folded = problem_.reduced.with_fastest({steps, reduced_.stride * fold});
-    const int64_t last_rows = reduced_.size - (steps - 1) * fold;
-    return with_merge(columns_over(problem_.kept, folded, fold * columns, last_rows * columns),
-                      fold, columns);
+    const int64_t fold = width_ / std::gcd(kept_.size, width_), run = fold * kept_.size;
+    const bool can_fold = reduced_.stride == kept_.size && reduced_.size % fold == 0 &&
+                          overrides_.value_or("fold", reduced_.size >= 512 * fold) != 0;
+    const Axes steps =
+        problem_.reduced.with_fastest({reduced_.size / fold, reduced_.stride * fold});
+    if ((fold > 1 && !can_fold) || !are_words(run, problem_.kept.without_fastest(), steps)) {
+      return strided(problem_.kept, problem_.reduced);
+    }
+    return with_merge(columns_over(run, problem_.kept, steps), fold, kept_.size);
   }
 
   // Short reduced rows under another reduced axis count as columns, until the second pass.
   Plan columns_of_rows() const {
     const int64_t run = kept_.size * reduced_.size;
-    return with_merge(columns_over(problem_.kept, problem_.reduced.without_fastest(), run, run),
-                      reduced_.size);
+    const Axes steps = problem_.reduced.without_fastest();
+    if (!are_words(run, problem_.kept.without_fastest(), steps)) {
+      return strided(problem_.kept.with_fastest({run, 1}), steps, reduced_.size);
+    }
+    return with_merge(columns_over(run, problem_.kept, steps), reduced_.size);
   }
 
   Plan slabs() const {
-    Plan plan;
-    plan.strategy = Strategy::kSlabs;
+    Plan plan{Strategy::kSlabs};
     Slabs& slabs = plan.slabs;
     slabs.columns = static_cast<int>(slab_columns());
     slabs.rows = static_cast<int>(reduced_.size);
     slabs.count = problem_.kept.count() / slabs.columns;
     const int slab_bytes = slabs.rows * slabs.columns * bytes_;
     const int64_t tile_bytes =
-        std::min<int64_t>(planner_.value("tile", kThreads * kBatch * kWordBytes), kSlabBytes);
+        std::min<int64_t>(overrides_.value_or("tile", kThreads * kBatch * kWordBytes), kSlabBytes);
     slabs.per_block = static_cast<int>(std::max<int64_t>(
         std::min(tile_bytes / slab_bytes, ceil_div(slabs.count, 2 * limits_.multiprocessors)), 1));
     const int results = slabs.per_block * slabs.columns;
@@ -236,7 +172,7 @@ class AxisPlanner {
            slabs.lanes * kBatch < slabs.rows) {
       slabs.lanes *= 2;
     }
-    slabs.lanes = ceil_power(planner_.value("lanes", slabs.lanes), kWarp);
+    slabs.lanes = ceil_power(overrides_.value_or("lanes", slabs.lanes), kWarp);
     if (slab_bytes % kWordBytes == 0) {
       const int even_rows = slabs.rows & -slabs.rows;
       const int even_bytes = (slabs.columns & -slabs.columns) * bytes_;
@@ -250,7 +186,6 @@ class AxisPlanner {
   const AxisProblem& problem_;
   const DeviceLimits& limits_;
   const PlanOverrides& overrides_;
-  Planner planner_;
   int bytes_;
   int64_t width_;        // elements in a word
   Axis kept_, reduced_;  // the fastest of each kind
@@ -266,30 +201,23 @@ std::ostream& operator<<(std::ostream& out, const Axes& axes) {
 
 }  // namespace
 
-int64_t Pass::blocks() const { return ceil_div(slots.count(), slots_per_block); }
-
 Plan make_plan(const AxisProblem& problem, const DeviceLimits& limits,
                const PlanOverrides& overrides) {
-  return AxisPlanner(problem, limits, overrides).choose();
-}
-
-Pass plan_merge(int64_t count, const DeviceLimits& limits) {
-  const PlanOverrides none;
-  return Planner(limits, none).along_steps({}, {{count, 1}}, /*may_split=*/false);
+  return Planner(problem, limits, overrides).choose();
 }
 
 std::string describe(const AxisProblem& problem, const Plan& plan) {
-  constexpr const char* kNames[] = {"rows", "columns", "slabs", "strided"};
+  constexpr const char* kNames[] = {"rows", "columns", "strided", "slabs", "thin"};
   std::ostringstream out;
   out << name_of(problem.dtype) << " kept=" << problem.kept << " reduced=" << problem.reduced
       << " -> " << kNames[static_cast<int>(plan.strategy)];
   if (plan.strategy == Strategy::kSlabs) {
     out << " per_block=" << plan.slabs.per_block << " lanes=" << plan.slabs.lanes;
-  } else {
+  } else if (plan.strategy != Strategy::kThin) {
     out << " slots=" << plan.pass.slots_per_block << " lanes=" << plan.pass.lanes
-        << " splits=" << plan.pass.splits << " aligned=" << plan.is_aligned
-        << " totals=" << plan.totals;
+        << (plan.pass.is_cluster ? " cluster=" : " splits=") << plan.pass.splits;
   }
+  if (plan.totals > 0) out << " totals=" << plan.totals;
   return out.str();
 }
 

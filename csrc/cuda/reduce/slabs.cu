@@ -11,23 +11,27 @@ __device__ __forceinline__ const char* stage(const char* from, int bytes, const 
   extern __shared__ uint4 tile[];
   const int shift = misalignment(from), count = ceil_div(shift + bytes, kWordBytes);
   const char* aligned = from - shift;
-  const bool is_inside = input.holds(aligned, count * kWordBytes);
+  const int first_whole = aligned < input.begin;
+  const int end_whole = max(count - (aligned + count * kWordBytes > input.end), first_whole);
 #pragma unroll 1
   for (int first = threadIdx.x; first < count; first += kBatch * kThreads) {
-    uint4 words[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const char* at = aligned + (first + i * kThreads) * kWordBytes;
-      words[i] =
-          load_word(at, first + i * kThreads < count && (is_inside || input.holds(at, kWordBytes)));
-    }
+    Word<float> words[kBatch];
+    bool is_whole[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int word = first + i * kThreads;
-      const char* at = aligned + word * kWordBytes;
-      if (word >= count) break;
-      tile[word] = is_inside || input.holds(at, kWordBytes) ? words[i] : load_edge(at, input);
+      is_whole[i] = word >= first_whole && word < end_whole;
+      words[i] = Word<float>::load(is_whole[i], reinterpret_cast<const float*>(aligned) + 4 * word);
     }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (is_whole[i]) tile[first + i * kThreads] = as_bits(words[i]);
+    }
+  }
+  // Only the tensor's own first and last word can reach outside it.
+  const int edge = threadIdx.x == 0 ? first_whole - 1 : end_whole;
+  if (threadIdx.x < 2 && edge >= 0 && edge < count) {
+    tile[edge] = load_edge(aligned + edge * kWordBytes, input);
   }
   __syncthreads();
   return reinterpret_cast<const char*>(tile) + shift;
@@ -38,6 +42,7 @@ template <class T>
 __global__ void __launch_bounds__(kThreads, 6)
     slabs_kernel(const Span input, const Slabs slabs, const uint32_t by_columns,
                  const __grid_constant__ Sink sink) {
+  await_dependency();
   const Reduction& how = sink.reduction;
   const int64_t first_slab = int64_t(blockIdx.x) * slabs.per_block;
   const int count = int(min(int64_t{slabs.per_block}, slabs.count - first_slab));
@@ -65,9 +70,10 @@ __global__ void __launch_bounds__(kThreads, 6)
           const unsigned skewed = at + i * stride + skew;
           batch[i] = at + i * stride < size ? column[min(skewed, skewed - size)] : T{};  // wraps
         }
-        add_batch<decltype(reducer), T, kBatch>(how, total, [&](int i) { return batch[i]; });
+        add_batch<decltype(reducer), T, kBatch>(how, total,
+                                                [&](int i) { return Accumulator<T>(batch[i]); });
       }
-      merge_in_warp(how, total, 1, slabs.lanes);
+      merge_in_warp(how, total, slabs.lanes);
       if (lane == 0 && result < results) store_result(sink, first_result + result, total);
     }
   });
@@ -82,8 +88,8 @@ void reduce_slabs(const AxisProblem& problem, const Plan& plan, const Sink& sink
   const auto by_columns = uint32_t(ceil_div(int64_t{1} << 31, slabs.columns));
   with_dtype(problem.dtype, [&]<class T>() {
     const size_t tile = sizeof(T) * slabs.per_block * slabs.rows * slabs.columns;
-    launch(slabs_kernel<T>, {blocks, kThreads, tile + 2 * kWordBytes, stream}, span_of(problem),
-           slabs, by_columns, sink);
+    launch_dependent(slabs_kernel<T>, {blocks, kThreads, tile + 2 * kWordBytes, stream},
+                     span_of(problem), slabs, by_columns, sink);
   });
 }
 

@@ -1,36 +1,40 @@
-// Reduces element by element: inputs without a contiguous axis, norms of untuned orders, and the
-// totals of a first pass.
-#include "cuda/reduce/totals.cuh"
+// Reduces element by element: columns that are not whole words, inputs without a contiguous axis,
+// norms of untuned orders, and the totals of a first pass.
+#include "cuda/reduce/walk.cuh"
 
 namespace seqfuse::cuda::reduce {
 namespace {
 
-template <class T, class Total, class Add>
-__device__ __forceinline__ void walk_elements(const T* input, const Walk& walk, const Sink& sink,
-                                              Add add) {
-  Total total;
-  if (walk.slot() < walk.slot_count) {
-    const T* base = input + walk.slots.offset(walk.slot());
-    walk.for_each_batch([&](const Location(&steps)[kBatch], int count) {
-      T batch[kBatch];
-      for (int i = 0; i < kBatch; ++i) batch[i] = i < count ? base[steps[i].offset] : T{};
-      add(total, batch);
-    });
-  }
-  walk.conclude(sink, total);
-}
+// The elements of one step, evenly spaced along the fastest reduced axis.
+struct Comb {
+  int64_t spacing_bytes;
+  int64_t longer;  // the steps before this position have one element more than `teeth`
+  int teeth;
+};
 
 template <class T>
-__global__ void __launch_bounds__(kMostThreads)
-    strided_kernel(const T* input, const __grid_constant__ Walk walk,
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 4 : 6)
+    strided_kernel(const T* input, const Comb comb, const __grid_constant__ Walk walk,
                    const __grid_constant__ Sink sink) {
-  announce_merge(sink);
-  walk_elements<T, TotalFor<T>>(input, walk, sink, [&](auto& total, const T(&batch)[kBatch]) {
-    with_reducer(sink.reduction.fold, [&](auto reducer) {
-      add_batch<decltype(reducer), T, kBatch>(sink.reduction, total,
-                                              [&](int i) { return batch[i]; });
+  begin_pass(sink);
+  TotalFor<T> total;
+  if (walk.slot() < walk.slot_count) {
+    const T* base = input + walk.slots.offset(walk.slot());
+    walk.for_each_batch<1>([&](const Location(&step)[1], int /*count*/) {
+      const int count = comb.teeth + (step[0].position < comb.longer);
+      const T* at = base + step[0].offset;
+      Packed<T> loads[kTeeth];
+      const auto load = [&](int wanted) {
+        for (int i = 0; i < kTeeth; ++i, at = step_by(at, comb.spacing_bytes)) {
+          loads[i] = Packed<T>::load(i < wanted, at);
+        }
+      };
+      // One branch for the warp, which spares a full comb its predicates.
+      __all_sync(__activemask(), count == kTeeth) ? load(kTeeth) : load(count);
+      add_loads(sink.reduction, total, loads);
     });
-  });
+  }
+  walk.conclude<kThreads>(sink, total);
 }
 
 template <class Total>
@@ -38,25 +42,36 @@ __global__ void __launch_bounds__(kMostThreads)
     merge_kernel(const Total* totals, const __grid_constant__ Walk walk,
                  const __grid_constant__ Sink sink) {
   await_dependency();
-  walk_elements<Total, Total>(totals, walk, sink, [&](Total& total, const Total(&batch)[kBatch]) {
-    for (const Total& other : batch) total.merge(sink.reduction, other);
-  });
+  constexpr int kAtOnce = std::is_same_v<Total, PowerTotal> ? 1 : kBatch;
+  Total total;
+  if (walk.slot() < walk.slot_count) {
+    const Total* base = totals + walk.slots.offset(walk.slot());
+    walk.for_each_batch<kAtOnce>([&](const Location(&steps)[kAtOnce], int count) {
+      Total others[kAtOnce];
+      for (int i = 0; i < kAtOnce; ++i) others[i] = i < count ? base[steps[i].offset] : Total{};
+      for (const Total& other : others) total.merge(sink.reduction, other);
+    });
+  }
+  walk.conclude<kMostThreads>(sink, total);
 }
 
-__global__ void __launch_bounds__(kMostThreads)
+// Here a step is one element.
+__global__ void __launch_bounds__(kThreads)
     powers_kernel(const void* input, const Dtype dtype, const __grid_constant__ Walk walk,
                   const __grid_constant__ Sink sink) {
-  announce_merge(sink);
+  begin_pass(sink);
   PowerTotal total;
   if (walk.slot() < walk.slot_count) {
     const int64_t base = walk.slots.offset(walk.slot());
-#pragma unroll 1
-    for (int64_t step = int64_t(blockIdx.y) * walk.lanes + walk.lane(); step < walk.step_count;
-         step += int64_t(gridDim.y) * walk.lanes) {
-      total.add(sink.reduction, load_as<double>(input, dtype, base + walk.steps.offset(step)));
-    }
+    walk.for_each_batch<1>([&](const Location(&step)[1], int /*count*/) {
+      if (dtype == Dtype::kFloat64) {
+        total.add(sink.reduction, static_cast<const double*>(input)[base + step[0].offset]);
+      } else {
+        total.add(sink.reduction, load_as<float>(input, dtype, base + step[0].offset));
+      }
+    });
   }
-  walk.conclude(sink, total);
+  walk.conclude<kThreads>(sink, total);
 }
 
 }  // namespace
@@ -65,10 +80,15 @@ void reduce_strided(const AxisProblem& problem, const Plan& plan, const Sink& si
                     cudaStream_t stream) {
   const Launch how = launch_of(plan.pass, stream);
   if (problem.reduction.fold == Fold::kPowers) {
-    return launch(powers_kernel, how, problem.input, problem.dtype, Walk(plan.pass), sink);
+    return launch_dependent(powers_kernel, how, problem.input, problem.dtype, Walk(plan.pass),
+                            sink);
   }
+  const Axis steps = plan.pass.steps[0];
   with_dtype(problem.dtype, [&]<class T>() {
-    launch(strided_kernel<T>, how, static_cast<const T*>(problem.input), Walk(plan.pass), sink);
+    const Comb comb{steps.size * steps.stride * int64_t(sizeof(T)), plan.combed % steps.size,
+                    int(plan.combed / steps.size)};
+    launch_dependent(strided_kernel<T>, how, static_cast<const T*>(problem.input), comb,
+                     Walk(plan.pass), sink);
   });
 }
 

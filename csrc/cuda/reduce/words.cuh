@@ -8,6 +8,9 @@ namespace seqfuse::cuda::reduce {
 template <class T>
 constexpr int kWidth = kWordBytes / sizeof(T);
 
+template <class T>
+using Word = Packed<T, kWidth<T>>;
+
 // The bytes from a tensor's first element to its last.
 struct Span {
   const char *begin, *end;
@@ -27,9 +30,14 @@ __device__ __forceinline__ int misalignment(const void* at) {
   return int(reinterpret_cast<uintptr_t>(at) % kWordBytes);
 }
 
-// Gives zeros unless `wanted`.
-__device__ __forceinline__ uint4 load_word(const void* aligned, bool wanted = true) {
-  return wanted ? __ldg(static_cast<const uint4*>(aligned)) : uint4{};
+template <class T>
+__device__ __forceinline__ Word<T> as_word(uint4 bits) {
+  return {{bits.x, bits.y, bits.z, bits.w}};
+}
+
+template <class T, int N>
+__device__ __forceinline__ uint4 as_bits(const Packed<T, N>& word) {
+  return {word.words[0], word.words[1], word.words[2], word.words[3]};
 }
 
 // The slow way, for a word at any even address. Bytes outside `span` are zero.
@@ -42,29 +50,6 @@ inline __device__ __noinline__ uint4 load_edge(const char* at, Span span) {
   uint4 word;
   memcpy(&word, &halves, kWordBytes);
   return word;
-}
-
-// Element `i` of a word. Spelled out, so that the word stays in four registers.
-template <class T>
-__device__ __forceinline__ T element_of(const uint4& word, int i) {
-  const uint32_t parts[] = {word.x, word.y, word.z, word.w};
-  T element;
-  if constexpr (sizeof(T) == 2) {
-    const uint16_t bits = i % 2 == 0 ? parts[i / 2] : parts[i / 2] >> 16;
-    memcpy(static_cast<void*>(&element), &bits, sizeof(T));
-  } else {
-    memcpy(&element, parts + i * (sizeof(T) / 4), sizeof(T));
-  }
-  return element;
-}
-
-template <class T, class Total>
-__device__ __forceinline__ void add_words(const Reduction& how, Total& total,
-                                          const uint4 (&words)[kBatch]) {
-  with_reducer(how.fold, [&](auto reducer) {
-    add_batch<decltype(reducer), T, kBatch * kWidth<T>>(
-        how, total, [&](int i) { return element_of<T>(words[i / kWidth<T>], i % kWidth<T>); });
-  });
 }
 
 }  // namespace seqfuse::cuda::reduce

@@ -1,0 +1,246 @@
+"""Times the reductions and gradient clipping beside eager PyTorch and torch.compile.
+
+--shape reduces the middle axis of (A, R, C) with every op. --random also draws the rank, the axes,
+the op and the dtype. `copy` is the share of copy bandwidth, for the fewest bytes that must move.
+"""
+
+import math
+import random
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import seqfuse
+from harness import (
+    DTYPES,
+    NO_SLOWER,
+    Options,
+    Report,
+    Row,
+    Shape,
+    Step,
+    argument_parser,
+    parse_options,
+    relative_error,
+)
+
+Function = Callable[..., Tensor]
+
+
+def stock_l2_loss(x: Tensor, dim: Shape | None = None) -> Tensor:
+    return x.square().sum(dim) / 2
+
+
+def _norms(order: float) -> tuple[Function, Function]:
+    return partial(seqfuse.vector_norm, ord=order), partial(torch.linalg.vector_norm, ord=order)
+
+
+OPS: dict[str, tuple[Function, Function]] = {
+    "l2_loss": (seqfuse.l2_loss, stock_l2_loss),
+    "sum": (seqfuse.sum, torch.sum),
+    "mean": (seqfuse.mean, torch.mean),
+    **{f"norm {order}": _norms(order) for order in (1, 2, math.inf)},
+}
+MATRICES = {"64": (2**22, 64), "3": (2**24, 3), "1001": (2**18, 1001)}
+
+
+def resnet50_shapes() -> list[Shape]:
+    convolutions: list[Shape] = [(64, 3, 7, 7)]
+    channels = 64
+    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+        convolutions.append((4 * width, channels, 1, 1))
+        for _ in range(blocks):
+            convolutions += [
+                (width, channels, 1, 1),
+                (width, width, 3, 3),
+                (4 * width, width, 1, 1),
+            ]
+            channels = 4 * width
+    return [*convolutions, *2 * [shape[:1] for shape in convolutions], (1000, 2048), (1000,)]
+
+
+LISTS: dict[str, list[Shape]] = {
+    "resnet50": resnet50_shapes(),
+    "vectors": [(4096,)] * 1000,
+    "matrices": [(64, 64)] * 1000,
+}
+
+
+def training(function: Callable[[], Tensor], leaves: Sequence[Tensor]) -> Step:
+    upstream = torch.ones_like(function())
+    return lambda: torch.autograd.grad(function(), leaves, upstream)
+
+
+class Benchmark:
+    def __init__(self, options: Options) -> None:
+        self.options, self.timer, self.report = options, options.timer, Report("reduce", options)
+        self.on_gpu = options.device.type == "cuda"
+        self.compiles = False  # whether torch.compile is a peer of the case at hand
+
+    @cached_property
+    def bandwidth(self) -> float:
+        return self.timer.copy_bandwidth()
+
+    def values(self, shape: Shape, dtype: str) -> Tensor:
+        return torch.randn(shape, dtype=DTYPES[dtype], device=self.options.device)
+
+    def compare(
+        self,
+        group: str,
+        case: str,
+        functions: tuple[Function, Function],
+        inputs: Sequence[Tensor],
+        goals: Mapping[str, float | None],
+    ) -> None:
+        """Adds a row for each peer in `goals`. Inputs that require a gradient get one."""
+        ours, stock = functions
+        trains = inputs[0].requires_grad
+
+        def time(function: Function) -> float:
+            forward = partial(function, *inputs)
+            return self.timer.device_time(training(forward, inputs) if trains else forward)
+
+        with torch.no_grad():
+            result = ours(*inputs)
+            error = relative_error(result, stock(*(x.double() for x in inputs)))
+        moved = sum(x.nbytes for x in inputs) * (3 if trains else 1) + result.nbytes
+        our_time = time(ours)
+        share = f"{moved / our_time / self.bandwidth:.1%}" if moved > 64e6 else None
+        details: dict[str, float | str | None] = {"copy": share, "error": error}
+        self.report.add(Row(group, case, our_time, time(stock), goals["eager"], details))
+        if "compiled" in goals and self.compiles:
+            torch.compiler.reset()
+            peer = time(torch.compile(stock, dynamic=False))
+            self.report.add(Row(f"{group}, compiled", case, our_time, peer, goals["compiled"]))
+
+    def whole(self, power: int, trains: bool, eager: float | None, compiled: float | None) -> None:
+        for dtype in self.options.dtypes or (["fp16"] if self.on_gpu else ["fp16", "bf16"]):
+            x = self.values((2**power,), dtype).requires_grad_(trains)
+            group = "L2 training" if trains else "L2 forward"
+            goals = {"eager": eager, "compiled": compiled}
+            self.compare(group, f"2^{power} {dtype}", OPS["l2_loss"], [x], goals)
+
+    def axis(self, shape: Shape, dim: int) -> None:
+        shape = shape if self.on_gpu else (shape[0] // 16, shape[1])
+        for dtype in self.options.dtypes or ["fp16"]:
+            x = self.values(shape, dtype)
+            for op in ("l2_loss", "sum"):
+                ours, stock = (partial(function, dim=(dim,)) for function in OPS[op])
+                goals: dict[str, float | None] = {"eager": NO_SLOWER}
+                if op == "l2_loss":
+                    goals["compiled"] = None
+                self.compare(f"axis {op}", f"{shape} {dim} {dtype}", (ours, stock), [x], goals)
+
+    def clip(self, name: str) -> None:
+        # A negative limit flips the gradients on every call, so no call can skip the scaling.
+        limit = -1.0
+        for dtype in self.options.dtypes or (["bf16"] if self.on_gpu else ["bf16", "fp32"]):
+            parameters = [self.values(shape, dtype).requires_grad_() for shape in LISTS[name]]
+            for parameter in parameters:
+                parameter.grad = parameter.detach().clone()
+            ours = partial(seqfuse.clip_grad_norm_, parameters, limit)
+            stock = partial(torch.nn.utils.clip_grad_norm_, parameters, limit)
+            exact = torch.cat([p.detach().double().flatten() for p in parameters]).norm()
+            details = {"error": relative_error(ours(), exact)}
+            case, wall, graph = f"{name} {dtype}", self.timer.wall_time, self.timer.graph_time
+            # On the CPU, PyTorch's default is a loop, which may be the faster way.
+            peer = min(wall(stock), wall(partial(stock, foreach=True)))
+            self.report.add(
+                Row("clip, eager", case, wall(ours), peer, 4 if self.on_gpu else 2, details)
+            )
+            if self.on_gpu:
+                self.report.add(Row("clip", case, our_time := graph(ours), graph(stock), 1.7))
+            if self.compiles:
+                self.report.add(Row("clip, compiled", case, our_time, graph(torch.compile(stock))))
+
+    def penalty(self, name: str) -> None:
+        peers: dict[str, tuple[Function, float]] = {
+            "_foreach_norm": (lambda xs: stock_l2_loss(torch.stack(torch._foreach_norm(xs))), 10),
+            "cat": (lambda xs: stock_l2_loss(torch.cat([x.flatten() for x in xs])), 2),
+        }
+        for dtype in self.options.dtypes or ["bf16"]:
+            parameters = [self.values(shape, dtype).requires_grad_() for shape in LISTS[name]]
+            exact = peers["cat"][0]([p.detach().double() for p in parameters])
+            details = {"error": relative_error(seqfuse.l2_loss(parameters), exact)}
+            ours = self.timer.wall_time(training(partial(seqfuse.l2_loss, parameters), parameters))
+            for way, (function, goal) in peers.items():
+                peer = self.timer.wall_time(training(partial(function, parameters), parameters))
+                case = f"{name} {dtype}"
+                self.report.add(
+                    Row(
+                        f"L2 of a list, {way}",
+                        case,
+                        ours,
+                        peer,
+                        goal if self.on_gpu else None,
+                        details,
+                    )
+                )
+
+    def one(self, op: str, shape: Shape, dim: Shape, dtype: str) -> None:
+        inputs = [self.values(shape, dtype) + 1]
+        if op == "mse_loss":
+            inputs.append(self.values(shape, dtype))
+            functions: tuple[Function, Function] = (seqfuse.mse_loss, functional.mse_loss)
+        else:
+            functions = partial(OPS[op][0], dim=dim), partial(OPS[op][1], dim=dim)
+        case = f"{op} {shape} {dim} {dtype}"
+        self.compare("forward", case, functions, inputs, {"eager": NO_SLOWER})
+        if op not in ("sum", "mean"):  # whose gradient is a view
+            leaves = [x.requires_grad_() for x in inputs]
+            self.compare("training", case, functions, leaves, {"eager": NO_SLOWER})
+
+    def draw(self, generator: random.Random) -> tuple[str, Shape, Shape, str]:
+        """Sizes are uniform in their logarithm, and so is the number of elements."""
+        rank, power = generator.randint(1, 4), generator.uniform(6, 26 if self.on_gpu else 22)
+        cuts = sorted([0, 1, *(generator.random() for _ in range(rank - 1))])
+        shape = tuple(round(2 ** (power * (b - a))) for a, b in zip(cuts, cuts[1:], strict=False))
+        dim = tuple(sorted(generator.sample(range(rank), generator.randint(1, max(rank - 1, 1)))))
+        op = generator.choice([*OPS, "mse_loss"])
+        return op, shape, dim, generator.choice(self.options.dtypes or list(DTYPES))
+
+    def named(self) -> dict[str, Callable[[], None]]:
+        large = 28 if self.on_gpu else 24
+        cases: dict[str, Callable[[], None]] = {
+            "training": partial(self.whole, large, True, 3.5 if self.on_gpu else 3, 1.7),
+            "forward": partial(self.whole, large, False, None, None),
+            "small": partial(self.whole, 16, False, 2 if self.on_gpu else None, None),
+        }
+        for name, shape in MATRICES.items():
+            cases[f"rows-{name}"] = partial(self.axis, shape, 1)
+            cases[f"columns-{name}"] = partial(self.axis, shape, 0)
+        cases |= {f"clip-{name}": partial(self.clip, name) for name in ("resnet50", "vectors")}
+        return cases | {f"penalty-{name}": partial(self.penalty, name) for name in LISTS}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argument_parser(__doc__, "A,R,C")
+    parser.add_argument(
+        "--compile",
+        nargs="*",
+        default=["training"],
+        metavar="NAME",
+        help="these named cases also beside torch.compile",
+    )
+    options = parse_options(parser, argv)
+    benchmark = Benchmark(options)
+    named = benchmark.named()
+    for name in options.only or ([] if options.shape or options.random else named):
+        if name in named:
+            benchmark.compiles = benchmark.on_gpu and name in vars(options)["compile"]
+            named[name]()
+    for shape in options.shape:
+        for op in OPS:
+            for dtype in options.dtypes or ["fp16"]:
+                benchmark.one(op, shape, (1,), dtype)
+    generator = random.Random(options.seed)
+    for _ in range(options.random):
+        benchmark.one(*benchmark.draw(generator))
+    benchmark.report.finish()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,127 @@
+#include "cuda/reduce/pass_plan.h"
+
+#include <algorithm>
+#include <bit>
+#include <climits>
+
+#include "core/integer.h"
+
+namespace seqfuse::cuda::reduce {
+namespace {
+
+constexpr int kWarp = 32;
+constexpr int kClusterBlocks = 8, kClusterLanes = 128;  // 32 warps in all
+constexpr int kMostSplits = 65535;
+
+// From here on memory is the limit, and below it the latency of a few loads in a row.
+constexpr int64_t kLargeBytes = int64_t{8} << 20;
+
+}  // namespace
+
+int ceil_power(int64_t value, int most) {
+  return static_cast<int>(
+      std::bit_ceil(static_cast<uint64_t>(std::clamp<int64_t>(value, 1, most))));
+}
+
+unsigned grid_size(int64_t blocks) {
+  if (blocks > INT_MAX) throw std::length_error("seqfuse: the reduction has too many results");
+  return static_cast<unsigned>(blocks);
+}
+
+int64_t Pass::blocks() const { return ceil_div(slots.count(), slots_per_block); }
+
+Pass PassPlanner::along_steps(const Axes& slots, const Axes& steps) const {
+  Pass pass{.slots = slots, .steps = steps, .lanes_are_adjacent = true};
+  const int64_t count = slots.count(), batches = ceil_div(steps.count(), kernel_.batch);
+  const int64_t full = int64_t{limits_.multiprocessors} * kMostThreads;
+  // A second pass costs about 1 µs, as much as 48 KB more for one block.
+  const bool are_few = 2 * count <= limits_.multiprocessors;
+  const bool is_long = kernel_.may_split && batches > (are_few ? 3 : 16) * kThreads;
+
+  pass.lanes = ceil_power(batches, kWarp);
+  while (pass.lanes > 1 && count * pass.lanes > 2 * full &&
+         batches < int64_t{kernel_.fewest_batches} * pass.lanes) {
+    pass.lanes /= 2;
+  }
+  while (pass.lanes < (is_long ? kThreads : kernel_.most_threads) && pass.lanes < batches) {
+    // More lanes fill the GPU, or, while each still has much to do, shorten its last wave.
+    const bool has_much = 4 * pass.lanes <= batches && pass.lanes < kThreads;
+    if (count * pass.lanes >= (has_much ? 8 : 1) * full) break;
+    pass.lanes *= 2;
+  }
+  pass.lanes = ceil_power(overrides_.value_or("lanes", pass.lanes), kernel_.most_threads);
+
+  const bool suits_cluster = is_long && are_few && batches <= 2 * kClusterBlocks * kClusterLanes;
+  if (kernel_.may_cluster && limits_.architecture >= 90 &&
+      overrides_.value_or("cluster", suits_cluster) != 0) {
+    pass.is_cluster = true;
+    pass.lanes = kClusterLanes;
+    pass.splits = kClusterBlocks;
+    return pass;
+  }
+  const int threads = count * pass.lanes < full / 4 ? 2 * kWarp : kThreads;
+  pass.slots_per_block = std::max(threads / pass.lanes, 1);
+  pass.splits = splits(pass, is_long);
+  return pass;
+}
+
+Pass PassPlanner::across_slots(const Axes& slots, const Axes& steps) const {
+  Pass pass{.slots = slots, .steps = steps};
+  const int64_t count = slots.count(), batches = ceil_div(steps.count(), kernel_.batch);
+  const bool is_large =
+      kernel_.may_split && count * steps.count() * kernel_.step_bytes > kLargeBytes;
+  // Narrower blocks are more, and need fewer splits; but they read shorter stretches of memory.
+  const int narrowest = (is_large ? 256 : 32) / kernel_.slot_bytes;
+  const int64_t wanted = int64_t{limits_.multiprocessors} * (is_large ? 8 * kernel_.resident : 2);
+  int width = ceil_power(count, kThreads);
+  while (width > narrowest && ceil_div(count, width) < wanted &&
+         kThreads / width * (is_large ? 8 : 1) < batches) {
+    width /= 2;
+  }
+  width = ceil_power(overrides_.value_or("slots", width), kThreads);
+  // A short run of slots stays whole, so that the lanes' rows adjoin.
+  const int64_t run = slots[0].size;
+  const bool keeps_runs = is_large && run <= width && slots.rank() > 1;
+  pass.slots_per_block =
+      static_cast<int>(keeps_runs ? width / run * run : ceil_div(count, ceil_div(count, width)));
+  pass.lanes = static_cast<int>(std::clamp<int64_t>(overrides_.value_or("lanes", batches), 1,
+                                                    kernel_.most_threads / pass.slots_per_block));
+  pass.splits = splits(pass, kernel_.may_split && batches > 3 * pass.lanes);
+  return pass;
+}
+
+Pass PassPlanner::nearest(const Axes& slots, const Axes& steps) const {
+  const auto distance = [](Axis axis) { return axis.size < 2 ? INT64_MAX : axis.stride; };
+  const bool is_along = slots.count() == 1 || distance(steps[0]) < distance(slots[0]);
+  return overrides_.value_or("adjacent", is_along) != 0 ? along_steps(slots, steps)
+                                                        : across_slots(slots, steps);
+}
+
+// The fewest that fill whole waves of blocks to nine tenths.
+int PassPlanner::splits(const Pass& pass, bool is_long) const {
+  const int64_t wave = int64_t{limits_.multiprocessors} * kernel_.resident, blocks = pass.blocks();
+  int64_t splits = 1;
+  for (int waves = 1; is_long && blocks < 4 * wave && waves <= 8; ++waves) {
+    splits = std::max<int64_t>(waves * wave / blocks, 1);
+    if (10 * splits * blocks >= 9 * round_up(splits * blocks, wave)) break;
+  }
+  const int64_t most = ceil_div(pass.steps.count(), int64_t{kernel_.batch} * pass.lanes);
+  return static_cast<int>(std::clamp<int64_t>(overrides_.value_or("splits", splits), 1,
+                                              std::min<int64_t>(most, kMostSplits)));
+}
+
+Pass plan_merge(const Axes& slots, const Axes& steps, const DeviceLimits& limits) {
+  const PlanOverrides none;
+  const PassPlanner planner(limits, none,
+                            {.batch = kBatch,
+                             .step_bytes = 8,
+                             .slot_bytes = 8,
+                             .resident = 4,
+                             .most_threads = kMostThreads,
+                             .may_split = false});
+  // The totals are in the cache, so a few slots do better with a block each than side by side.
+  return slots.count() <= 2 * limits.multiprocessors ? planner.along_steps(slots, steps)
+                                                     : planner.nearest(slots, steps);
+}
+
+}  // namespace seqfuse::cuda::reduce

@@ -1,0 +1,69 @@
+// How the threads of a launch share a set of reductions.
+#pragma once
+
+#include "core/plan_overrides.h"
+#include "core/reduce_backend.h"
+#include "cuda/common/device_limits.h"
+
+namespace seqfuse::cuda::reduce {
+
+using namespace seqfuse::reduce;  // NOLINT(google-build-using-namespace)
+
+constexpr int kBatch = 4;  // the words, or totals, that a thread has in flight
+constexpr int kThreads = 256;
+constexpr int kMostThreads = 1024;
+
+// Each slot gathers all steps. `lanes` threads of a block share a slot's steps, and so do `splits`
+// blocks, whose totals meet in a cluster or else in a second pass.
+struct Pass {
+  Axes slots, steps;
+  int slots_per_block = 1;
+  int lanes = 1;
+  int splits = 1;
+  bool lanes_are_adjacent = false;  // then a block has whole warps, and lanes are a power of two
+  bool is_cluster = false;
+
+  int64_t blocks() const;
+};
+
+// What a planner needs to know of a kernel.
+struct PassKernel {
+  int batch;       // the steps that a thread takes at once
+  int step_bytes;  // that it reads in one step
+  int slot_bytes;  // from one slot to the next, if they are contiguous
+  int resident;    // blocks of kThreads on a multiprocessor
+  int most_threads = kThreads;
+  int fewest_batches = 1;  // that pay for a thread, if there are threads enough
+  bool may_split = true, may_cluster = false;
+};
+
+class PassPlanner {
+ public:
+  PassPlanner(const DeviceLimits& limits, const PlanOverrides& overrides, const PassKernel& kernel)
+      : limits_(limits), overrides_(overrides), kernel_(kernel) {}
+
+  // Neighbouring threads take neighbouring steps.
+  Pass along_steps(const Axes& slots, const Axes& steps) const;
+  // Neighbouring threads take neighbouring slots.
+  Pass across_slots(const Axes& slots, const Axes& steps) const;
+  // Whichever of the two reads elements that lie closer together.
+  Pass nearest(const Axes& slots, const Axes& steps) const;
+
+ private:
+  int splits(const Pass& pass, bool is_long) const;
+
+  const DeviceLimits& limits_;
+  const PlanOverrides& overrides_;
+  PassKernel kernel_;
+};
+
+// The second pass, over totals whose slots and steps these are.
+Pass plan_merge(const Axes& slots, const Axes& steps, const DeviceLimits& limits);
+
+// The least power of two that reaches `value`, or else `most`, which is one.
+int ceil_power(int64_t value, int most);
+
+// Refuses more blocks than a grid can have.
+unsigned grid_size(int64_t blocks);
+
+}  // namespace seqfuse::cuda::reduce

@@ -1,0 +1,130 @@
+// Reduces one short axis, of any stride. There is so little to each result that a thread takes
+// several, and finishes them from their partials.
+#include "core/integer.h"
+#include "cuda/reduce/totals.cuh"
+
+namespace seqfuse::cuda::reduce {
+namespace {
+
+constexpr int kResults = 4;  // of a thread
+
+struct Thin {
+  int64_t results;
+  int64_t stride_bytes;
+  int rows;
+  bool is_plain;  // the result is of the accumulator type, and in the order of `kept`
+  Indexer kept;
+};
+
+template <class T>
+__device__ __noinline__ void conclude_slowly(const T* input, const Thin& thin, const Sink& sink,
+                                             int64_t index, Accumulator<T> partial,
+                                             bool is_accepted) {
+  TotalFor<T> total;
+  if (is_accepted) {
+    total.medium = partial;
+  } else {
+    const T* at = input + thin.kept.offset(index);
+#pragma unroll 1
+    for (int row = 0; row < thin.rows; ++row, at = step_by(at, thin.stride_bytes)) {
+      with_reducer(sink.reduction.fold, [&](auto reducer) {
+        total.template add<decltype(reducer)>(Packed<T>::load(true, at).get());
+      });
+    }
+  }
+  store_result(sink, sink.placed.offset(index), total);
+}
+
+template <class Reducer, class T>
+__device__ __forceinline__ void fold_rows(const Thin& thin, const Reduction& how,
+                                          const T* (&at)[kResults],
+                                          Accumulator<T> (&partials)[kResults],
+                                          bool (&is_accepted)[kResults]) {
+  constexpr int kRows = sizeof(T) == 8 ? 4 : 8;  // in flight
+  bool has_value[kResults] = {};
+#pragma unroll 1
+  for (int left = thin.rows; left > 0; left -= kRows) {
+    Packed<T> loads[kRows][kResults];
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      if (row == left) break;
+      for (int i = 0; i < kResults; ++i) {
+        loads[row][i] = Packed<T>::load(true, at[i]);
+        at[i] = step_by(at[i], thin.stride_bytes);
+      }
+    }
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      if (row == left) break;
+      for (int i = 0; i < kResults; ++i) {
+        partials[i] = Reducer::join(partials[i], Reducer::term(loads[row][i].get()));
+        has_value[i] |= loads[row][i].get() != 0;
+      }
+    }
+  }
+  // Zeros are common, and their squares have not underflowed.
+  constexpr bool kDoubtsZero = Reducer::kFold == Fold::kSquares && !std::is_same_v<T, __half>;
+  for (int i = 0; i < kResults; ++i) {
+    is_accepted[i] = accepts<Reducer, T>(how, partials[i]) || (kDoubtsZero && !has_value[i]);
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 4)
+    thin_kernel(const T* input, const __grid_constant__ Thin thin,
+                const __grid_constant__ Sink sink) {
+  using Real = Accumulator<T>;
+  await_dependency();
+  const Reduction& how = sink.reduction;
+  const int64_t first = int64_t(blockIdx.x) * kResults * kThreads + threadIdx.x;
+  const int left = int(min(thin.results - first, int64_t{kResults * kThreads}));
+  if (left <= 0) return;
+  Location where[kResults];
+  for (int i = 0; i < kResults; ++i) where[i].position = first + min(i * kThreads, left - 1);
+  thin.kept.locate(where);
+  const T* at[kResults];
+  for (int i = 0; i < kResults; ++i) at[i] = input + where[i].offset;
+
+  Real partials[kResults] = {};
+  bool is_accepted[kResults];
+  with_reducer(how.fold, [&](auto reducer) {
+    fold_rows<decltype(reducer)>(thin, how, at, partials, is_accepted);
+  });
+  bool is_plain = thin.is_plain;
+  for (const bool accepted : is_accepted) is_plain &= accepted;
+  Real* to = static_cast<Real*>(sink.result.data) + first;
+  if (is_plain) {
+    const Real reciprocal = Real(how.reciprocal);
+    for (int i = 0; i < kResults; ++i) partials[i] *= reciprocal;
+    if (how.takes_root) {
+      for (int i = 0; i < kResults; ++i) partials[i] = sqrt(partials[i]);
+    }
+    for (int i = 0; i < kResults; ++i) {
+      if (i * kThreads < left) to[i * kThreads] = partials[i];
+    }
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kResults; ++i) {
+    if (i * kThreads >= left) break;
+    conclude_slowly(input, thin, sink, first + i * kThreads, partials[i], is_accepted[i]);
+  }
+}
+
+}  // namespace
+
+void reduce_thin(const AxisProblem& problem, const Plan& /*plan*/, const Sink& sink,
+                 cudaStream_t stream) {
+  const Dtype accumulator = problem.dtype == Dtype::kFloat64 ? Dtype::kFloat64 : Dtype::kFloat32;
+  const Axis reduced = problem.reduced[0];
+  const Thin thin{
+      problem.kept.count(), reduced.stride * seqfuse::size_of(problem.dtype), int(reduced.size),
+      problem.result.dtype == accumulator && problem.placed.is_contiguous(), Indexer(problem.kept)};
+  const unsigned blocks = grid_size(ceil_div(thin.results, kResults * kThreads));
+  with_dtype(problem.dtype, [&]<class T>() {
+    launch_dependent(thin_kernel<T>, {blocks, kThreads, 0, stream},
+                     static_cast<const T*>(problem.input), thin, sink);
+  });
+}
+
+}  // namespace seqfuse::cuda::reduce

@@ -1,0 +1,65 @@
+// A Pass as a kernel sees it. The grid is (blocks, splits).
+#pragma once
+
+#include "cuda/reduce/totals.cuh"
+
+namespace seqfuse::cuda::reduce {
+
+struct Walk {
+  explicit Walk(const Pass& pass)
+      : slot_count(pass.slots.count()),
+        step_count(pass.steps.count()),
+        slots_per_block(pass.slots_per_block),
+        lanes(pass.lanes),
+        lanes_are_adjacent(pass.lanes_are_adjacent),
+        slots(pass.slots),
+        steps(pass.steps) {}
+
+  __device__ int lane() const { return lanes_are_adjacent ? threadIdx.x : threadIdx.y; }
+  __device__ int64_t slot() const {
+    return int64_t(blockIdx.x) * slots_per_block + (lanes_are_adjacent ? threadIdx.y : threadIdx.x);
+  }
+
+  // Calls `body(steps, count)` for each of this thread's batches of N steps, of which the first
+  // `count` exist. The splits take turns, so that all of them sweep through memory together.
+  template <int N, class Body>
+  __device__ __forceinline__ void for_each_batch(Body body) const {
+    const int64_t turn = int64_t(gridDim.y) * N * lanes;
+#pragma unroll 1
+    for (int64_t first = int64_t(blockIdx.y) * N * lanes + lane(); first < step_count;
+         first += turn) {
+      Location batch[N];
+      int count = 0;
+      for (int i = 0; i < N; ++i) {
+        batch[i].position = first + i * lanes;
+        count += batch[i].position < step_count;
+      }
+      steps.locate(batch);
+      body(batch, count);
+    }
+  }
+
+  // Merges the lanes' totals, and delivers the slot's.
+  template <int kBlockThreads, class Total>
+  __device__ __forceinline__ void conclude(const Sink& sink, Total total) const {
+    if (lanes_are_adjacent) {
+      merge_along_x(sink.reduction, total);
+    } else {
+      merge_along_y<kBlockThreads>(sink.reduction, total);
+    }
+    if (lane() == 0 && slot() < slot_count) deliver(sink, blockIdx.y, slot(), total);
+  }
+
+  int64_t slot_count, step_count;
+  int slots_per_block, lanes;
+  bool lanes_are_adjacent;
+  Indexer slots, steps;
+};
+
+inline Launch launch_of(const Pass& pass, cudaStream_t stream) {
+  const dim3 block = pass.lanes_are_adjacent ? dim3(pass.lanes, pass.slots_per_block)
+                                             : dim3(pass.slots_per_block, pass.lanes);
+  return {dim3(grid_size(pass.blocks()), pass.splits), block, 0, stream};
+}
+
+}  // namespace seqfuse::cuda::reduce
