@@ -98,7 +98,9 @@ class Timer:
         """Bytes a microsecond that a large copy moves, reads plus writes."""
         source = torch.rand(2**27 if self.device.type == "cuda" else 2**25, device=self.device)
         target = torch.empty_like(source)
-        return 2 * source.nbytes / self.device_time(lambda: target.copy_(source))
+        # In a CUDA graph, copy_ is a memcpy node, which is a fifth slower than a kernel.
+        copies = (lambda: target.copy_(source), lambda: torch.neg(source, out=target))
+        return 2 * source.nbytes / min(map(self.device_time, copies))
 
     def _replay_time(self, step: Step, copies: int) -> float:
         # Earlier graphs' memory cannot be freed during a capture, and freeing it is slow.

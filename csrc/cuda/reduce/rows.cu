@@ -103,7 +103,7 @@ void reduce_rows(const AxisProblem& problem, const Plan& plan, const Sink& sink,
                  cudaStream_t stream) {
   const Rows rows{span_of(problem), problem.reduced[0].size * seqfuse::size_of(problem.dtype),
                   plan.is_aligned, plan.pass.is_cluster};
-  const auto kernel = with_dtype(problem.dtype, []<class T>() { return &rows_kernel<T>; });
+  const auto kernel = with_dtype(problem.dtype, [&]<class T>() { return &rows_kernel<T>; });
   const Launch how = launch_of(plan.pass, stream);
   if (rows.is_cluster) return launch_dependent<true>(kernel, how, rows, Walk(plan.pass), sink);
   launch_dependent(kernel, how, rows, Walk(plan.pass), sink);
