@@ -336,8 +336,13 @@ class Kernels {
   void map(Formula formula, const at::Tensor& x, const at::Tensor& y, const at::Tensor& g,
            const at::Tensor& result, double order = 2, double scale = 1) const {
     Walk walk(result.sizes(), memory_order(result));
-    backend_->map({formula, order, scale, result.numel(), walk.operand(x), walk.operand(y),
-                   walk.operand(g), result_of(result)});
+    const auto narrowed = [&](const at::Tensor& other) {
+      const bool is_wider =
+          other.defined() && other.scalar_type() == at::kDouble && x.scalar_type() != at::kDouble;
+      return is_wider ? other.to(at::kFloat) : other;
+    };
+    backend_->map({formula, order, scale, result.numel(), walk.operand(x),
+                   walk.operand(narrowed(y)), walk.operand(narrowed(g)), result_of(result)});
   }
 
   at::Tensor map_pair(Formula formula, const SquaredError& checked, const at::Tensor& input,

@@ -41,10 +41,11 @@ class Axes {
     if (!try_push(axis)) throw std::logic_error("seqfuse: too many axes");
   }
 
-  // With another fastest axis, which stays an axis of its own whatever its size and stride.
-  Axes with_fastest(Axis axis) const {
+  // With another axis in place of the i-th, which stays one of its own whatever its size and
+  // stride.
+  Axes with(int i, Axis axis) const {
     Axes changed = *this;
-    changed.axes_[0] = axis;
+    changed.axes_[i] = axis;
     if (rank_ == 0) changed.rank_ = 1;
     return changed;
   }

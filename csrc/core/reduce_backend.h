@@ -33,8 +33,8 @@ struct Operand {
   Axes axes;
 };
 
-// result[i] = formula(x[i], y[i], g[i] * scale) for i < count, in the accumulator type of x. The
-// result may be x itself.
+// result[i] = formula(x[i], y[i], g[i] * scale) for i < count, in the accumulator type of x. No
+// other dtype is wider than that, and the result may be x itself.
 struct MapProblem {
   Formula formula;
   double order, scale;

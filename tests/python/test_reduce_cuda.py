@@ -15,7 +15,7 @@ pytestmark = pytest.mark.cuda
 # By strategy: problems that it can take, and tuning values to force.
 STRATEGIES = {
     "rows": (
-        [((5003,), 0), ((70, 3), 1), ((33, 64), 1), ((9, 11, 203), (0, 2))],
+        [((50003,), 0), ((70, 3), 1), ((33, 64), 1), ((9, 11, 203), (0, 2))],
         [{}, {"lanes": 1}, {"lanes": 8, "splits": 3}, {"lanes": 1024}, {"cluster": 1}],
     ),
     "columns": (
@@ -23,7 +23,7 @@ STRATEGIES = {
         [{"fold": 1}, {"fold": 1, "splits": 3, "lanes": 2}, {"fold": 1, "slots": 1, "splits": 2}],
     ),
     "strided": (
-        [((5003,), 0), ((70, 33), 1), ((700, 33), 0), ((9, 11, 23), (0, 2))],
+        [((5003,), 0), ((70, 33), 1), ((700, 33), 0), ((39, 11, 3), (0, 2))],
         [{}, {"adjacent": 1, "splits": 3, "lanes": 4}, {"adjacent": 0, "splits": 2, "slots": 4}],
     ),
     "slabs": (

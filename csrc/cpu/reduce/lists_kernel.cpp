@@ -49,7 +49,10 @@ void map_run(const T* input, T* output, int64_t count, const Weights& weights, d
     return evaluate<kFormula>(x, y, g, static_cast<Real>(order));
   };
   int64_t i = 0;
-  for (; i + kLanes<Real> <= count; i += kLanes<Real>) store(output + i, apply(load(input + i)));
+  for (; i + kLanes<Real> <= count; i += kLanes<Real>) {
+    prefetch(input + i, kBytesAhead);
+    store(output + i, apply(load(input + i)));
+  }
   if (i < count) store(output + i, apply(load(input + i, count - i)), count - i);
 }
 

@@ -18,6 +18,15 @@ constexpr int64_t kPiece = 1 << 15;  // elements: worth a thread, and within its
 template <class Real>
 constexpr int64_t kBlock = 64 * kLanes<Real>;
 
+// Asks for memory this far ahead of a stream, which the hardware's prefetcher drops at each page.
+constexpr int64_t kBytesAhead = 2048;
+
+SEQFUSE_INLINE void prefetch(const void* from, int64_t bytes_ahead) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie past the tensor
+  __builtin_prefetch(
+      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + bytes_ahead));
+}
+
 template <class T>
 void gather(const T* from, int64_t stride, int64_t count, T* to) {
 #pragma GCC unroll 4
@@ -34,6 +43,9 @@ SEQFUSE_INLINE Widened<T> partial_of(const T* from, int64_t count) {
   if (count >= 4 * kStep) {
     V b{}, c{}, d{};
     for (; i + 4 * kStep <= count; i += 4 * kStep) {
+#pragma GCC unroll 4
+      for (int64_t line = 0; line < 4 * kStep * int64_t{sizeof(T)}; line += 64)
+        prefetch(from + i, kBytesAhead + line);
       a = with(a, load(from + i));
       b = with(b, load(from + i + kStep));
       c = with(c, load(from + i + 2 * kStep));
@@ -41,30 +53,43 @@ SEQFUSE_INLINE Widened<T> partial_of(const T* from, int64_t count) {
     }
     a = Reducer::join(Reducer::join(a, b), Reducer::join(c, d));
   }
-  for (; i < count; i += kStep) a = with(a, load(from + i, count - i));
+  for (; i < count; i += kStep) {
+    prefetch(from + i, kBytesAhead);
+    a = with(a, load(from + i, count - i));
+  }
   return reduce_lanes(a, [](auto x, auto y) { return Reducer::join(x, y); });
 }
 
+// `total` with a block added element by element.
 template <class Reducer, class T>
-[[gnu::noinline]] void add_singly(const T* from, int64_t count, WideTotal& total) {
-  if (partial_of<Largest>(from, count) == 0) return;
-  TotalOf<Widened<T>> own = total;
+[[gnu::noinline]] WideTotal with_each(WideTotal total, const T* from, int64_t count) {
+  if (partial_of<Largest>(from, count) == 0) return total;
+  TotalOf<Widened<T>>& own = total;
   for (int64_t i = 0; i < count; ++i) own.template add<Reducer>(load_one(from + i));
-  static_cast<TotalOf<Widened<T>>&>(total) = own;
+  return total;
 }
 
-template <class Reducer, class T>
-SEQFUSE_INLINE void add_run(const Reduction& how, const T* from, int64_t count, WideTotal& total) {
+// Adds the run's partials to `medium`, and leaves each doubtful block to `add_each(from, count)`.
+template <class Reducer, class T, class AddEach>
+SEQFUSE_INLINE void add_run(bool has_partials, const T* from, int64_t count, double& medium,
+                            const AddEach& add_each) {
   using Real = Widened<T>;
   for (int64_t first = 0; first < count; first += kBlock<Real>) {
     const int64_t size = std::min(kBlock<Real>, count - first);
     const Real partial = partial_of<Reducer>(from + first, size);
-    if (is_accurate<Reducer, Real>(how) && Reducer::template trusts<Real>(partial)) {
-      total.medium = Reducer::join(total.medium, static_cast<double>(partial));
+    if (has_partials && Reducer::template trusts<Real>(partial)) {
+      medium = Reducer::join(medium, static_cast<double>(partial));
     } else {
-      add_singly<Reducer>(from + first, size, total);
+      add_each(from + first, size);
     }
   }
+}
+
+template <class Reducer, class T>
+void add_run(const Reduction& how, const T* from, int64_t count, WideTotal& total) {
+  add_run<Reducer>(
+      is_accurate<Reducer, Widened<T>>(how), from, count, total.medium,
+      [&](const T* block, int64_t size) { total = with_each<Reducer>(total, block, size); });
 }
 
 inline void store_result(const Result& result, int64_t offset, double value) {
@@ -78,11 +103,12 @@ inline void store_result(const Result& result, int64_t offset, double value) {
 template <class AddPiece>
 void reduce_pieces(const Reduction& how, const Result& result, int64_t pieces,
                    const AddPiece& add_piece) {
-  std::vector<WideTotal> totals(pieces);
-  parallel_for(0, pieces, 1, [&](int64_t first, int64_t last) {
+  WideTotal total;
+  if (pieces == 1) add_piece(0, total);
+  std::vector<WideTotal> totals(pieces == 1 ? 0 : pieces);
+  parallel_for(0, std::ssize(totals), 1, [&](int64_t first, int64_t last) {
     for (int64_t piece = first; piece < last; ++piece) add_piece(piece, totals[piece]);
   });
-  WideTotal total;
   for (const WideTotal& other : totals) total.merge(how, other);
   store_result(result, 0, total.finish(how));
 }

@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   const int64_t slot = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
   if (slot < walk.slot_count) {
     const T* base = input + walk.slots.offset(slot);
-    walk.for_each_batch<kBatch>([&](const Location(&steps)[kBatch], int count) {
+    walk.for_each_batch<kBatch>([&](const Location(&steps)[kBatch], int count, int64_t /*index*/) {
       Word<T> words[kBatch];
       for (int i = 0; i < kBatch; ++i) words[i] = Word<T>::load(i < count, base + steps[i].offset);
       with_reducer(sink.reduction.fold, [&](auto reducer) {

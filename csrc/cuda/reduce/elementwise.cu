@@ -1,5 +1,6 @@
 // Kernels over operands of any dtypes that broadcast to one flat index: gradients along axes, and
-// the squared error. A thread takes 32 bytes of accumulators at a time.
+// the squared error. A block takes a tile at a time, and a thread a group of it: neighbouring
+// elements, if each operand has them in a vector, or else every kThreads-th.
 #include <algorithm>
 
 #include "cuda/common/ptx_memory.cuh"
@@ -11,9 +12,6 @@ namespace {
 template <class Real>
 constexpr int kGroup = kElementwiseBytes / kThreads / sizeof(Real);
 
-template <class Real>
-using Group = Vector<Real, kGroup<Real>>;
-
 struct Source {
   explicit Source(const Operand& operand)
       : data(static_cast<const char*>(operand.data)),
@@ -22,7 +20,6 @@ struct Source {
         is_flat(operand.data != nullptr && operand.axes.is_contiguous()),
         indexer(operand.axes) {}
 
-  // Asks early for what a thread reads next, since it reads its operands one after the other.
   __device__ void prefetch(int64_t index, int64_t count) const {
     if (is_flat && index < count) prefetch_to_l2(data + index * bytes);
   }
@@ -34,92 +31,135 @@ struct Source {
   Indexer indexer;
 };
 
-template <class Body>
+// Whether each `group` neighbours are one aligned vector, or one element.
+bool has_vectors(const Operand& operand, int group) {
+  if (operand.data == nullptr) return true;
+  const Axis fastest = operand.axes[0];
+  if (fastest.size % group != 0 || fastest.stride > 1) return false;
+  return fastest.stride == 0 || (reinterpret_cast<uintptr_t>(operand.data) % kWordBytes == 0 &&
+                                 operand.axes.without_fastest().strides_are_multiples(group));
+}
+
+// Calls `body(T{})` with the element type of `dtype`, which is no wider than Real.
+template <class Real, class Body>
 __device__ __forceinline__ void with_element_type(Dtype dtype, Body body) {
-  if (dtype == Dtype::kFloat32) return body(float{});
   if (dtype == Dtype::kFloat16) return body(__half{});
   if (dtype == Dtype::kBFloat16) return body(__nv_bfloat16{});
-  body(double{});
+  if (dtype == Dtype::kFloat32) return body(float{});
+  body(Real{});
 }
 
-// For a group that is not one aligned vector. Elements past `count` repeat the last.
-template <class Real>
-__device__ __noinline__ Group<Real> gather_singly(const Source& source, int64_t index, Location at,
-                                                  int count) {
-  const Indexer::Level* levels = source.indexer.levels;
-  const int64_t size = levels[0].size, stride = levels[0].stride;
-  const int64_t carry = levels[1].stride - size * stride;
-  const int slowest = source.indexer.slowest;
-  int64_t offsets[kGroup<Real>];
+template <class Real, bool kInVectors>
+struct Group {
+  static constexpr int kCount = kGroup<Real>, kApart = kInVectors ? 1 : kThreads;
+  static constexpr int kWordsEach = sizeof(Real) / 4;
+
+  // Elements as they were loaded. Nothing touches them, so all operands are in flight together.
+  struct Loads {
+    uint32_t words[kCount * kWordsEach] = {};
+  };
+
+  __device__ bool has(int i) const { return kInVectors || i * kApart < left; }
+
+  __device__ __forceinline__ Loads load(const Source& source) const {
+    Loads loads;
+    if (source.data == nullptr) return loads;
+    constexpr int kPlaces = kInVectors ? 1 : kCount, kAtOnce = std::min(kPlaces, 4);
+    const bool is_vector = kInVectors && source.indexer.levels[0].stride != 0;
 #pragma unroll
-  for (int i = 0; i < kGroup<Real>; ++i) {
-    offsets[i] = at.offset;
-    if (i + 1 >= count || i + 1 == kGroup<Real>) continue;
-    at.offset += stride;
-    if (++at.position < size) continue;
-    at = {slowest == 1 ? at.offset + carry : source.indexer.offset(index + i + 1), 0};
+    for (int done = 0; done < kPlaces; done += kAtOnce) {
+      if (!has(done)) break;
+      Location where[kAtOnce];
+      for (int i = 0; i < kAtOnce; ++i) where[i].position = first + (done + i) * kApart;
+      source.indexer.locate(where);
+      const auto load_each = [&](auto bytes) {
+        for (int i = 0; i < kAtOnce; ++i) {
+          const char* from = source.data + where[i].offset * bytes;
+          if (is_vector) {
+            load_if<bytes * kCount>(true, loads.words, from);
+          } else {
+            load_if<bytes>(has(done + i), loads.words + (done + i) * kWordsEach, from);
+          }
+        }
+      };
+      if (source.bytes == 2) {
+        load_each(std::integral_constant<int, 2>{});
+      } else if (source.bytes == 4) {
+        load_each(std::integral_constant<int, 4>{});
+      } else {
+        load_each(std::integral_constant<int, sizeof(Real)>{});
+      }
+    }
+    return loads;
   }
-  Group<Real> group;
-  with_element_type(source.dtype, [&](auto zero) {
-    const auto* data = reinterpret_cast<const decltype(zero)*>(source.data);
-    for (int i = 0; i < kGroup<Real>; ++i)
-      group[i] = Real(Accumulator<decltype(zero)>(data[offsets[i]]));
-  });
-  return group;
-}
 
-// The `count` elements from `index` on.
-template <class Real>
-__device__ __forceinline__ Group<Real> gather(const Source& source, int64_t index, int count) {
-  constexpr int kCount = kGroup<Real>;
-  const Location at = source.indexer.locate(index);
-  const Indexer::Level& fastest = source.indexer.levels[0];
-  const bool is_one_run = at.position + kCount <= fastest.size;
-  Group<Real> group;
-  if (source.data == nullptr || (is_one_run && fastest.stride == 0)) {
-    const Real value =
-        source.data == nullptr ? 1 : load_as<Real>(source.data, source.dtype, at.offset);
-    for (int i = 0; i < kCount; ++i) group[i] = value;
-    return group;
+  // Elements past the end are zeros.
+  __device__ __forceinline__ void widen(const Source& source, const Loads& loads,
+                                        Real (&values)[kCount]) const {
+    if (source.data == nullptr) {
+      for (Real& value : values) value = 1;
+      return;
+    }
+    with_element_type<Real>(source.dtype, [&](auto zero) {
+      using T = decltype(zero);
+      const auto at = [&]<int N>(Packed<T, N> packed, int word) {
+        memcpy(&packed, loads.words + word, sizeof(packed));
+        return packed;
+      };
+      for (int i = 0; i < kCount; ++i) {
+        values[i] =
+            kInVectors ? at(Packed<T, kCount>{}, 0).get(i) : at(Packed<T>{}, i * kWordsEach).get();
+      }
+    });
+    if (kInVectors && source.indexer.levels[0].stride == 0) {
+      for (Real& value : values) value = values[0];
+    }
   }
-  const auto address = reinterpret_cast<uintptr_t>(source.data + at.offset * source.bytes);
-  if (!is_one_run || fastest.stride != 1 ||
-      (address & (min(source.bytes * kCount, kWordBytes) - 1)) != 0) {
-    return gather_singly<Real>(source, index, at, count);
-  }
-  with_element_type(source.dtype, [&](auto zero) {
-    using T = decltype(zero);
-    const Vector<T, kCount> stored = *reinterpret_cast<const Vector<T, kCount>*>(address);
-    for (int i = 0; i < kCount; ++i) group[i] = Real(Accumulator<T>(stored[i]));
-  });
-  return group;
-}
 
-// Calls `body(index, count)` for each of this thread's groups.
-template <class Real, class Body>
-__device__ __forceinline__ void for_each_group(int64_t count, const Source& x, const Source& y,
-                                               Body body) {
-  const int64_t stride = int64_t(gridDim.x) * kThreads * kGroup<Real>;
-  int64_t index = (int64_t(blockIdx.x) * kThreads + threadIdx.x) * kGroup<Real>;
-  y.prefetch(index, count);
+  __device__ __forceinline__ void store(const Result& result, const Real (&values)[kCount]) const {
+    with_element_type<Real>(result.dtype, [&](auto zero) {
+      using T = decltype(zero);
+      constexpr int kEach = kInVectors ? std::min<int>(kCount, kWordBytes / sizeof(T)) : 1;
+      Accumulator<T> rounded[kCount];
+      for (int i = 0; i < kCount; ++i) rounded[i] = Accumulator<T>(values[i]);
+      for (int i = 0; i < kCount; i += kEach) {
+        Packed<T, kEach>::round(rounded + i)
+            .store(has(i), static_cast<T*>(result.data) + first + i * kApart);
+      }
+    });
+  }
+
+  // Calls `body(group)` for each of this thread's groups, and asks early for the next.
+  template <class Body>
+  static __device__ __forceinline__ void for_each(int64_t count, const Source& x, const Source& y,
+                                                  Body body) {
+    constexpr int64_t kTile = kThreads * kCount;
+    const int64_t stride = gridDim.x * kTile, own = threadIdx.x * (kInVectors ? kCount : 1);
 #pragma unroll 1
-  for (; index < count; index += stride) {
-    x.prefetch(index + stride, count);
-    y.prefetch(index + stride, count);
-    body(index, int(min(count - index, int64_t{kGroup<Real>})));
+    for (int64_t tile = blockIdx.x * kTile; tile + own < count; tile += stride) {
+      x.prefetch(tile + stride + threadIdx.x * kCount, count);
+      y.prefetch(tile + stride + threadIdx.x * kCount, count);
+      body(Group{tile + own, int(min(count - tile - own, kTile))});
+    }
   }
-}
 
-template <class Real>
+  int64_t first;
+  int left;  // elements from `first` on, up to a tile
+};
+
+template <class Real, bool kInVectors>
 __global__ void __launch_bounds__(kThreads, 4)
-    differences_kernel(const int64_t elements, const __grid_constant__ Source x,
+    differences_kernel(const int64_t count, const __grid_constant__ Source x,
                        const __grid_constant__ Source y, const __grid_constant__ Sink sink) {
   begin_pass(sink);
   TotalOf<Real> total;
-  for_each_group<Real>(elements, x, y, [&](int64_t index, int count) {
-    const Group<Real> a = gather<Real>(x, index, count), b = gather<Real>(y, index, count);
+  Group<Real, kInVectors>::for_each(count, x, y, [&](const auto& group) {
+    const auto x_loads = group.load(x), y_loads = group.load(y);
+    Real a[kGroup<Real>], b[kGroup<Real>];
+    group.widen(x, x_loads, a);
+    group.widen(y, y_loads, b);
     add_batch<Squares, Real, kGroup<Real>>(sink.reduction, total,
-                                           [&](int i) { return i < count ? a[i] - b[i] : 0; });
+                                           [&](int i) { return a[i] - b[i]; });
   });
   conclude_block(sink, total);
 }
@@ -131,56 +171,61 @@ struct Mapping {
   Result result;
 };
 
-template <class Real>
+template <class Real, bool kInVectors>
 __global__ void __launch_bounds__(kThreads, 4)
     map_kernel(const Mapping map, const __grid_constant__ Source x,
                const __grid_constant__ Source y, const __grid_constant__ Source g) {
   await_dependency();
-  constexpr int kCount = kGroup<Real>;
   const Real scale = Real(map.scale), order = Real(map.order);
-  for_each_group<Real>(map.count, x, y, [&](int64_t index, int count) {
-    const Group<Real> weights = gather<Real>(g, index, count),
-                      others = gather<Real>(y, index, count);
-    Group<Real> values = gather<Real>(x, index, count);
+  Group<Real, kInVectors>::for_each(map.count, x, y, [&](const auto& group) {
+    const auto x_loads = group.load(x), y_loads = group.load(y), g_loads = group.load(g);
+    Real values[kGroup<Real>], others[kGroup<Real>], weights[kGroup<Real>];
+    group.widen(x, x_loads, values);
+    group.widen(y, y_loads, others);
+    group.widen(g, g_loads, weights);
     with_formula<true>(map.formula, [&](auto formula) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
+      for (int i = 0; i < kGroup<Real>; ++i) {
         values[i] =
             evaluate<decltype(formula)::value>(values[i], others[i], weights[i] * scale, order);
       }
     });
-    with_element_type(map.result.dtype, [&](auto zero) {
-      using T = decltype(zero);
-      T* to = static_cast<T*>(map.result.data) + index;
-      Accumulator<T> rounded[kCount];
-      for (int i = 0; i < kCount; ++i) rounded[i] = Accumulator<T>(values[i]);
-      constexpr int kEach = std::min<int>(kCount, kWordBytes / sizeof(T));
-      if (count == kCount && reinterpret_cast<uintptr_t>(to) % (kEach * sizeof(T)) == 0) {
-        for (int i = 0; i < kCount; i += kEach)
-          Packed<T, kEach>::round(rounded + i).store(true, to + i);
-      } else {
-        for (int i = 0; i < kCount; ++i) Packed<T>::round(rounded + i).store(i < count, to + i);
-      }
-    });
+    group.store(map.result, values);
   });
+}
+
+// Calls `body.operator()<Real, kInVectors>()`. The first operand decides the arithmetic.
+template <class Body>
+void with_group(std::initializer_list<Operand> operands, const Body& body) {
+  const auto with_real = [&]<class Real>() {
+    const auto is_vector = [](const Operand& operand) {
+      return has_vectors(operand, kGroup<Real>);
+    };
+    if (std::ranges::all_of(operands, is_vector)) return body.template operator()<Real, true>();
+    body.template operator()<Real, false>();
+  };
+  if (operands.begin()->dtype == Dtype::kFloat64) return with_real.template operator()<double>();
+  with_real.template operator()<float>();
 }
 
 }  // namespace
 
 void reduce_differences(const DifferenceProblem& problem, int blocks, const Sink& sink,
                         cudaStream_t stream) {
-  const bool is_wide = problem.x.dtype == Dtype::kFloat64;
-  launch_dependent(is_wide ? differences_kernel<double> : differences_kernel<float>,
-                   {unsigned(blocks), kThreads, 0, stream}, problem.count, Source(problem.x),
-                   Source(problem.y), sink);
+  with_group({problem.x, problem.y}, [&]<class Real, bool kInVectors>() {
+    launch_dependent(differences_kernel<Real, kInVectors>, {unsigned(blocks), kThreads, 0, stream},
+                     problem.count, Source(problem.x), Source(problem.y), sink);
+  });
 }
 
 void map(const MapProblem& problem, int blocks, cudaStream_t stream) {
   const Mapping mapping{problem.formula, problem.order, problem.scale, problem.count,
                         problem.result};
-  launch_dependent(problem.x.dtype == Dtype::kFloat64 ? map_kernel<double> : map_kernel<float>,
-                   {unsigned(blocks), kThreads, 0, stream}, mapping, Source(problem.x),
-                   Source(problem.y), Source(problem.g));
+  const Operand result{problem.result.data, problem.result.dtype, {{problem.count, 1}}};
+  with_group({problem.x, problem.y, problem.g, result}, [&]<class Real, bool kInVectors>() {
+    launch_dependent(map_kernel<Real, kInVectors>, {unsigned(blocks), kThreads, 0, stream}, mapping,
+                     Source(problem.x), Source(problem.y), Source(problem.g));
+  });
 }
 
 }  // namespace seqfuse::cuda::reduce

@@ -54,17 +54,17 @@ struct ListEntry {
   Dtype dtype : 8;
 };
 
-// A short list travels in the kernel's arguments.
-struct ListTable {
-  static constexpr int kMostInline = 64;
+// A list of up to this many travels in the kernel's arguments, and a longer one is uploaded.
+constexpr size_t kMostInArguments = 256;
 
+struct ListTable {
   int64_t chunks, chunks_per_block;
   int size;
-  const ListEntry* uploaded;
-  ListEntry entries[kMostInline];
+  bool is_uploaded;
+  const ListEntry* entries;  // on the device, or else on the host
 
-  int blocks() const {
-    return static_cast<int>((chunks + chunks_per_block - 1) / chunks_per_block);
+  unsigned blocks() const {
+    return static_cast<unsigned>((chunks + chunks_per_block - 1) / chunks_per_block);
   }
 };
 

@@ -1,4 +1,6 @@
 // Reduces or maps a whole list of dense tensors, of any dtypes, in one launch.
+#include <algorithm>
+
 #include "core/integer.h"
 #include "cuda/reduce/words.cuh"
 
@@ -6,6 +8,24 @@ namespace seqfuse::cuda::reduce {
 namespace {
 
 constexpr int kWarps = kThreads / kWarpSize;
+
+template <size_t kCapacity>
+struct List {
+  ListTable table;
+  ListEntry entries[kCapacity];
+};
+
+// Calls `body(list)`. Large arguments make any launch slower, so a short list has small ones.
+template <class Body>
+void with_list(const ListTable& table, const Body& body) {
+  const auto fill = [&](auto list) {
+    if (!table.is_uploaded) std::copy_n(table.entries, table.size, list.entries);
+    body(list);
+  };
+  constexpr int kFew = 32;
+  if (table.is_uploaded || table.size <= kFew) return fill(List<kFew>{table, {}});
+  fill(List<kMostInArguments>{table, {}});
+}
 
 // A warp's share of a tensor. The tensor's whole words, as aligned in `anchor`, are shared out by
 // chunk; the few elements before and after them go with its first chunk, one to a lane.
@@ -34,9 +54,10 @@ struct Chunk {
 };
 
 // Calls `body(T{}, entry, chunk)` for each of this warp's chunks in the table's `block`.
-template <class Body>
-__device__ __forceinline__ void for_each_chunk(const ListTable& table, int block, Body body) {
-  const ListEntry* entry = table.uploaded != nullptr ? table.uploaded : table.entries;
+template <class List, class Body>
+__device__ __forceinline__ void for_each_chunk(const List& list, int block, Body body) {
+  const ListTable& table = list.table;
+  const ListEntry* entry = table.is_uploaded ? table.entries : list.entries;
   const int64_t begin = block * table.chunks_per_block;
   const int64_t end = min(begin + table.chunks_per_block, table.chunks);
   int64_t chunk = begin + threadIdx.x / kWarpSize;
@@ -65,11 +86,12 @@ __device__ __forceinline__ void for_each_chunk(const ListTable& table, int block
   }
 }
 
+template <class List>
 __global__ void __launch_bounds__(kThreads, 4)
-    reduce_list_kernel(const __grid_constant__ Sink sink, const __grid_constant__ ListTable table) {
+    reduce_list_kernel(const __grid_constant__ Sink sink, const __grid_constant__ List list) {
   begin_pass(sink);
   WideTotal total;
-  for_each_chunk(table, blockIdx.x, [&](auto zero, const ListEntry& entry, int64_t index) {
+  for_each_chunk(list, blockIdx.x, [&](auto zero, const ListEntry& entry, int64_t index) {
     using T = decltype(zero);
     const auto* input = static_cast<const T*>(entry.input);
     const Chunk<T> chunk(entry, index, input);
@@ -129,8 +151,9 @@ __device__ __forceinline__ void map_chunk(const ListEntry& entry, int64_t index,
   });
 }
 
+template <class List>
 __global__ void __launch_bounds__(kThreads, 4)
-    map_list_kernel(const __grid_constant__ ListMap map, const __grid_constant__ ListTable table) {
+    map_list_kernel(const __grid_constant__ ListMap map, const __grid_constant__ List list) {
   await_dependency();
   Weights weights{value_of(map.y), value_of(map.g)};
   if (map.clips) {
@@ -139,7 +162,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     weights = clipping_weights(factor);
   }
   // From the end, which a reduction just before has left in the cache.
-  for_each_chunk(table, gridDim.x - 1 - blockIdx.x,
+  for_each_chunk(list, gridDim.x - 1 - blockIdx.x,
                  [&](auto zero, const ListEntry& entry, int64_t index) {
                    map_chunk<decltype(zero)>(entry, index, map, weights);
                  });
@@ -148,12 +171,15 @@ __global__ void __launch_bounds__(kThreads, 4)
 }  // namespace
 
 void reduce_list(const ListTable& table, const Sink& sink, cudaStream_t stream) {
-  launch_dependent(reduce_list_kernel, {unsigned(table.blocks()), kThreads, 0, stream}, sink,
-                   table);
+  with_list(table, [&]<class List>(const List& list) {
+    launch_dependent(reduce_list_kernel<List>, {table.blocks(), kThreads, 0, stream}, sink, list);
+  });
 }
 
 void map_list(const ListTable& table, const ListMap& map, cudaStream_t stream) {
-  launch_dependent(map_list_kernel, {unsigned(table.blocks()), kThreads, 0, stream}, map, table);
+  with_list(table, [&]<class List>(const List& list) {
+    launch_dependent(map_list_kernel<List>, {table.blocks(), kThreads, 0, stream}, map, list);
+  });
 }
 
 }  // namespace seqfuse::cuda::reduce

@@ -44,22 +44,25 @@ int elementwise_blocks(int64_t count, Dtype dtype) {
 // A list as the kernels read it, cut into at most `most_blocks` blocks.
 struct DeviceList {
   DeviceList(std::span<const Segment> list, int64_t most_blocks) {
-    std::vector<ListEntry> long_list(list.size() > ListTable::kMostInline ? list.size() : 0);
-    ListEntry* entry = long_list.empty() ? table.entries : long_list.data();
+    entries.reserve(list.size());
     for (const Segment& segment : list) {
       table.chunks += ceil_div(segment.count * seqfuse::size_of(segment.dtype), kChunkBytes);
-      *entry++ = {segment.input, segment.output, table.chunks, segment.count, segment.dtype};
+      entries.push_back(
+          {segment.input, segment.output, table.chunks, segment.count, segment.dtype});
     }
     table.size = static_cast<int>(list.size());
     const int64_t blocks = plan_overrides("reduce").value_or("blocks", most_blocks);
     table.chunks_per_block = round_up(ceil_div(table.chunks, blocks), kThreads / 32);
-    if (long_list.empty()) return;
-    memory = workspace(std::span(long_list).size_bytes());
-    upload(memory.get(), long_list.data(), std::span(long_list).size_bytes(), stream());
-    table.uploaded = static_cast<const ListEntry*>(memory.get());
+    table.is_uploaded = list.size() > kMostInArguments;
+    table.entries = entries.data();
+    if (!table.is_uploaded) return;
+    memory = workspace(std::span(entries).size_bytes());
+    upload(memory.get(), entries.data(), std::span(entries).size_bytes(), stream());
+    table.entries = static_cast<const ListEntry*>(memory.get());
   }
 
   ListTable table{};
+  std::vector<ListEntry> entries;
   c10::DataPtr memory;
 };
 

@@ -10,7 +10,7 @@ namespace seqfuse::cuda::reduce {
 namespace {
 
 constexpr int kWarp = 32;
-constexpr int kClusterBlocks = 8, kClusterLanes = 128;  // 32 warps in all
+constexpr int kClusterBlocks = 8;
 constexpr int kMostSplits = 65535;
 
 // From here on memory is the limit, and below it the latency of a few loads in a row.
@@ -51,17 +51,18 @@ Pass PassPlanner::along_steps(const Axes& slots, const Axes& steps) const {
   }
   pass.lanes = ceil_power(overrides_.value_or("lanes", pass.lanes), kernel_.most_threads);
 
-  const bool suits_cluster = is_long && are_few && batches <= 2 * kClusterBlocks * kClusterLanes;
+  const bool suits_cluster = is_long && count * kClusterBlocks <= 2 * limits_.multiprocessors &&
+                             batches <= kClusterBlocks * kThreads;
   if (kernel_.may_cluster && limits_.architecture >= 90 &&
       overrides_.value_or("cluster", suits_cluster) != 0) {
     pass.is_cluster = true;
-    pass.lanes = kClusterLanes;
+    pass.lanes = 2 * batches > kClusterBlocks * kThreads ? kThreads : kThreads / 2;
     pass.splits = kClusterBlocks;
     return pass;
   }
   const int threads = count * pass.lanes < full / 4 ? 2 * kWarp : kThreads;
   pass.slots_per_block = std::max(threads / pass.lanes, 1);
-  pass.splits = splits(pass, is_long);
+  pass.splits = splits(pass, is_long, /*fewest_batches=*/1);
   return pass;
 }
 
@@ -79,14 +80,15 @@ Pass PassPlanner::across_slots(const Axes& slots, const Axes& steps) const {
     width /= 2;
   }
   width = ceil_power(overrides_.value_or("slots", width), kThreads);
-  // A short run of slots stays whole, so that the lanes' rows adjoin.
-  const int64_t run = slots[0].size;
-  const bool keeps_runs = is_large && run <= width && slots.rank() > 1;
-  pass.slots_per_block =
-      static_cast<int>(keeps_runs ? width / run * run : ceil_div(count, ceil_div(count, width)));
+  pass.slots_per_block = static_cast<int>(ceil_div(count, ceil_div(count, width)));
+  // A short run of slots stays whole, and alone if it has rows enough: the lanes' rows then adjoin.
+  if (const int64_t run = slots[0].size; is_large && run <= width && slots.rank() > 1) {
+    const int64_t lanes = ceil_div(batches, overrides_.value_or("depth", 4));
+    pass.slots_per_block = static_cast<int>(run * std::max<int64_t>(kThreads / (run * lanes), 1));
+  }
   pass.lanes = static_cast<int>(std::clamp<int64_t>(overrides_.value_or("lanes", batches), 1,
                                                     kernel_.most_threads / pass.slots_per_block));
-  pass.splits = splits(pass, kernel_.may_split && batches > 3 * pass.lanes);
+  pass.splits = splits(pass, kernel_.may_split && batches > 3 * pass.lanes, is_large ? 4 : 1);
   return pass;
 }
 
@@ -97,15 +99,16 @@ Pass PassPlanner::nearest(const Axes& slots, const Axes& steps) const {
                                                         : across_slots(slots, steps);
 }
 
-// The fewest that fill whole waves of blocks to nine tenths.
-int PassPlanner::splits(const Pass& pass, bool is_long) const {
+// The fewest that fill whole waves of blocks to four fifths, and leave each thread some batches.
+int PassPlanner::splits(const Pass& pass, bool is_long, int fewest_batches) const {
   const int64_t wave = int64_t{limits_.multiprocessors} * kernel_.resident, blocks = pass.blocks();
   int64_t splits = 1;
-  for (int waves = 1; is_long && blocks < 4 * wave && waves <= 8; ++waves) {
+  for (int waves = 1; is_long && blocks < wave && waves <= 8; ++waves) {
     splits = std::max<int64_t>(waves * wave / blocks, 1);
-    if (10 * splits * blocks >= 9 * round_up(splits * blocks, wave)) break;
+    if (5 * splits * blocks >= 4 * round_up(splits * blocks, wave)) break;
   }
   const int64_t most = ceil_div(pass.steps.count(), int64_t{kernel_.batch} * pass.lanes);
+  splits = std::min(splits, most / fewest_batches);
   return static_cast<int>(std::clamp<int64_t>(overrides_.value_or("splits", splits), 1,
                                               std::min<int64_t>(most, kMostSplits)));
 }

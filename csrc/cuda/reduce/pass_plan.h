@@ -50,7 +50,7 @@ class PassPlanner {
   Pass nearest(const Axes& slots, const Axes& steps) const;
 
  private:
-  int splits(const Pass& pass, bool is_long) const;
+  int splits(const Pass& pass, bool is_long, int fewest_batches) const;
 
   const DeviceLimits& limits_;
   const PlanOverrides& overrides_;

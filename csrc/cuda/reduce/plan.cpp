@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kWarp = 32;
 constexpr int kLineBytes = 128;
+constexpr int kTileBytes = kThreads * kBatch * kWordBytes;  // of slabs: one batch for each thread
 
 class Planner {
  public:
@@ -38,22 +39,28 @@ class Planner {
  private:
   Plan choose_along_rows() const {
     const int64_t row_bytes = reduced_.size * bytes_;
-    if (row_bytes >= (row_bytes % kWordBytes == 0 ? 128 : 1536)) return rows();
-    if (is_thin() && row_bytes <= kWordBytes) return {Strategy::kThin};
+    const bool is_whole = row_bytes % kWordBytes == 0;
+    if (is_thin() && row_bytes < 2 * kWordBytes) return {Strategy::kThin};
+    if (!is_whole && is_small() && problem_.reduced.count() <= 2 * kThreads * kTeeth) {
+      return strided(problem_.kept, problem_.reduced);  // which has no edges to mend
+    }
+    if (row_bytes >= (is_whole ? 128 : 1024)) return rows();
     if (fits_slab()) return slabs();
     if (has_dense_rows() && problem_.reduced.count() >= 64 * reduced_.size && !is_small()) {
       return columns_of_rows();
     }
-    if (row_bytes >= 2 * kWordBytes) return rows();
-    return is_thin() ? Plan{Strategy::kThin} : strided(problem_.kept, problem_.reduced);
+    return row_bytes >= 2 * kWordBytes ? rows() : strided(problem_.kept, problem_.reduced);
   }
 
   Plan choose_across_rows() const {
-    if (is_thin() && (reduced_.size <= 8 || !is_small()) && (kept_.size >= kWarp || !fits_slab())) {
-      return {Strategy::kThin};
+    if (is_thin() && reduced_.size <= 8) return {Strategy::kThin};
+    if (is_small()) return strided(problem_.kept, problem_.reduced);
+    const int64_t row_bytes = kept_.size * bytes_;
+    if (fits_slab() && row_bytes < 2 * kLineBytes && row_bytes * reduced_.size <= kTileBytes) {
+      return slabs();
     }
-    if (kept_.stride != 1 || is_small()) return strided(problem_.kept, problem_.reduced);
-    return fits_slab() && kept_.size * bytes_ < 2 * kLineBytes ? slabs() : columns();
+    if (is_thin() && reduced_.size <= kTeeth) return {Strategy::kThin};
+    return kept_.stride == 1 ? columns() : strided(problem_.kept, problem_.reduced);
   }
 
   // Where the latency of a launch is all that counts.
@@ -99,12 +106,21 @@ class Planner {
                                .step_bytes = kTeeth * bytes_,
                                .slot_bytes = bytes_,
                                .resident = bytes_ == 8 ? 4 : 6});
-    const Axis combed = reduced[0];
-    const Axes steps = reduced.with_fastest({ceil_div(combed.size, kTeeth), combed.stride});
-    return with_merge({.strategy = Strategy::kStrided,
-                       .pass = planner.nearest(kept, steps),
-                       .combed = combed.size},
-                      folded);
+    const int slowest = std::max(reduced.rank() - 1, 0);
+    const int axis =
+        reduced[0].size < std::min<int64_t>(kTeeth, reduced[slowest].size) ? slowest : 0;
+    const Axis combed = reduced[axis];
+    const int64_t spacing = ceil_div(combed.size, kTeeth);
+    Plan plan{Strategy::kStrided,
+              planner.nearest(kept, reduced.with(axis, {spacing, combed.stride}))};
+    plan.comb = {.spacing_bytes = spacing * combed.stride * bytes_,
+                 .longer = combed.size % spacing * (axis == 0 ? 1 : reduced.count() / combed.size),
+                 .teeth = static_cast<int>(combed.size / spacing),
+                 .is_on_slowest = axis != 0,
+                 .reads_lines = overrides_.value_or(
+                                    "lines", (kept.count() * reduced.count() >
+                                              kept.last_offset() + reduced.last_offset())) != 0};
+    return with_merge(plan, folded);
   }
 
   Plan rows() const {
@@ -119,7 +135,7 @@ class Planner {
                                .fewest_batches = is_aligned ? 0 : 2,
                                .may_cluster = true});
     const int64_t words = ceil_div(reduced_.size + (is_aligned ? 0 : width_ - 1), width_);
-    const Axes steps = problem_.reduced.with_fastest({words, width_});
+    const Axes steps = problem_.reduced.with(0, {words, width_});
     return with_merge({Strategy::kRows, planner.along_steps(problem_.kept, steps), is_aligned});
   }
 
@@ -128,8 +144,7 @@ class Planner {
     const PassPlanner planner(
         limits_, overrides_,
         {.batch = kBatch, .step_bytes = kWordBytes, .slot_bytes = kWordBytes, .resident = 4});
-    return {Strategy::kColumns,
-            planner.across_slots(kept.with_fastest({run / width_, width_}), steps)};
+    return {Strategy::kColumns, planner.across_slots(kept.with(0, {run / width_, width_}), steps)};
   }
 
   // Rows that follow each other, but are not whole words, are folded: read so many at a time as
@@ -138,8 +153,7 @@ class Planner {
     const int64_t fold = width_ / std::gcd(kept_.size, width_), run = fold * kept_.size;
     const bool can_fold = reduced_.stride == kept_.size && reduced_.size % fold == 0 &&
                           overrides_.value_or("fold", reduced_.size >= 512 * fold) != 0;
-    const Axes steps =
-        problem_.reduced.with_fastest({reduced_.size / fold, reduced_.stride * fold});
+    const Axes steps = problem_.reduced.with(0, {reduced_.size / fold, reduced_.stride * fold});
     if ((fold > 1 && !can_fold) || !are_words(run, problem_.kept.without_fastest(), steps)) {
       return strided(problem_.kept, problem_.reduced);
     }
@@ -151,7 +165,7 @@ class Planner {
     const int64_t run = kept_.size * reduced_.size;
     const Axes steps = problem_.reduced.without_fastest();
     if (!are_words(run, problem_.kept.without_fastest(), steps)) {
-      return strided(problem_.kept.with_fastest({run, 1}), steps, reduced_.size);
+      return strided(problem_.kept.with(0, {run, 1}), steps, reduced_.size);
     }
     return with_merge(columns_over(run, problem_.kept, steps), reduced_.size);
   }
@@ -164,7 +178,7 @@ class Planner {
     slabs.count = problem_.kept.count() / slabs.columns;
     const int slab_bytes = slabs.rows * slabs.columns * bytes_;
     const int64_t tile_bytes =
-        std::min<int64_t>(overrides_.value_or("tile", kThreads * kBatch * kWordBytes), kSlabBytes);
+        std::min<int64_t>(overrides_.value_or("tile", kTileBytes), kSlabBytes);
     slabs.per_block = static_cast<int>(std::max<int64_t>(
         std::min(tile_bytes / slab_bytes, ceil_div(slabs.count, 2 * limits_.multiprocessors)), 1));
     const int results = slabs.per_block * slabs.columns;

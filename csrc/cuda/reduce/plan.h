@@ -29,11 +29,22 @@ struct Slabs {
   int skew = 0, skew_rows = 0, skew_mask = 0;
 };
 
+// The elements of one strided step, evenly spaced along the fastest or the slowest reduced axis.
+struct Comb {
+  int64_t spacing_bytes;
+  // Steps have one element more than `teeth` if their position on the fastest axis, or else their
+  // whole index, is below this.
+  int64_t longer;
+  int teeth;
+  bool is_on_slowest;
+  bool reads_lines;  // the input is dense, so memory is asked for more than one load needs
+};
+
 struct Plan {
   Strategy strategy;
   Pass pass = {};           // of the first three strategies
   bool is_aligned = false;  // of rows: each is made of whole words
-  int64_t combed = 0;       // of strided: the size of the axis that the combs cover
+  Comb comb = {};
   Slabs slabs = {};
   int64_t totals = 0;  // that each split writes; 0 if there is no second pass
   Pass merge = {};     // over those totals

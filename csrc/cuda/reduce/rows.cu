@@ -45,12 +45,12 @@ __device__ __forceinline__ void load_ragged(const Rows& rows, const T* base,
   }
 }
 
-// Merges the totals of a cluster, of at most 32 warps, into its first thread.
+// Merges the totals of a cluster, of 32 or 64 warps, into its first thread.
 template <class Total>
 __device__ __forceinline__ void merge_in_cluster([[maybe_unused]] const Reduction& how,
                                                  [[maybe_unused]] Total& total) {
 #if __CUDA_ARCH__ >= 900
-  Total* all = shared_totals<Total, kWarpSize>();
+  Total* all = shared_totals<Total, 2 * kWarpSize>();
   const unsigned warps = blockDim.x / kWarpSize;
   merge_in_warp(how, total, kWarpSize);
   __cluster_barrier_wait();  // for the kernel's arrival: the first block has started
@@ -60,7 +60,8 @@ __device__ __forceinline__ void merge_in_cluster([[maybe_unused]] const Reductio
   }
   sync_cluster();
   if (blockIdx.y != 0 || threadIdx.x >= kWarpSize) return;
-  total = threadIdx.x < gridDim.y * warps ? all[threadIdx.x] : Total{};
+  total = all[threadIdx.x];
+  if (gridDim.y * warps > kWarpSize) total.merge(how, all[kWarpSize + threadIdx.x]);
   merge_in_warp(how, total, kWarpSize);
 #endif
 }
@@ -77,7 +78,7 @@ __global__ void __launch_bounds__(kMostThreads)
   TotalFor<T> total;
   if (slot < walk.slot_count) {
     const T* base = reinterpret_cast<const T*>(rows.input.begin) + walk.slots.offset(slot);
-    walk.for_each_batch<kBatch>([&](const Location(&steps)[kBatch], int count) {
+    walk.for_each_batch<kBatch>([&](const Location(&steps)[kBatch], int count, int64_t /*index*/) {
       Word<T> words[kBatch];
       if (rows.is_aligned) {
         for (int i = 0; i < kBatch; ++i)

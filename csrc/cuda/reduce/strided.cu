@@ -1,16 +1,10 @@
 // Reduces element by element: columns that are not whole words, inputs without a contiguous axis,
 // norms of untuned orders, and the totals of a first pass.
+#include "cuda/common/ptx_lines.cuh"
 #include "cuda/reduce/walk.cuh"
 
 namespace seqfuse::cuda::reduce {
 namespace {
-
-// The elements of one step, evenly spaced along the fastest reduced axis.
-struct Comb {
-  int64_t spacing_bytes;
-  int64_t longer;  // the steps before this position have one element more than `teeth`
-  int teeth;
-};
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 4 : 6)
@@ -20,17 +14,21 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 4 : 6)
   TotalFor<T> total;
   if (walk.slot() < walk.slot_count) {
     const T* base = input + walk.slots.offset(walk.slot());
-    walk.for_each_batch<1>([&](const Location(&step)[1], int /*count*/) {
-      const int count = comb.teeth + (step[0].position < comb.longer);
+    walk.for_each_batch<1>([&](const Location(&step)[1], int /*count*/, int64_t index) {
+      const int count =
+          comb.teeth + ((comb.is_on_slowest ? index : step[0].position) < comb.longer);
       const T* at = base + step[0].offset;
-      Packed<T> loads[kTeeth];
-      const auto load = [&](int wanted) {
-        for (int i = 0; i < kTeeth; ++i, at = step_by(at, comb.spacing_bytes)) {
-          loads[i] = Packed<T>::load(i < wanted, at);
-        }
+      Packed<T> loads[kTeeth] = {};
+      const auto load = [&](auto one) {
+        for (int i = 0; i < kTeeth; ++i, at = step_by(at, comb.spacing_bytes)) one(i);
       };
-      // One branch for the warp, which spares a full comb its predicates.
-      __all_sync(__activemask(), count == kTeeth) ? load(kTeeth) : load(count);
+      if (!comb.reads_lines) {
+        load([&](int i) { loads[i] = Packed<T>::load(i < count, at); });
+      } else if (__all_sync(__activemask(), count == kTeeth)) {  // spares the predicates
+        load([&](int i) { load_with_lines_if<sizeof(T)>(true, loads[i].words, at); });
+      } else {
+        load([&](int i) { load_with_lines_if<sizeof(T)>(i < count, loads[i].words, at); });
+      }
       add_loads(sink.reduction, total, loads);
     });
   }
@@ -46,11 +44,12 @@ __global__ void __launch_bounds__(kMostThreads)
   Total total;
   if (walk.slot() < walk.slot_count) {
     const Total* base = totals + walk.slots.offset(walk.slot());
-    walk.for_each_batch<kAtOnce>([&](const Location(&steps)[kAtOnce], int count) {
-      Total others[kAtOnce];
-      for (int i = 0; i < kAtOnce; ++i) others[i] = i < count ? base[steps[i].offset] : Total{};
-      for (const Total& other : others) total.merge(sink.reduction, other);
-    });
+    walk.for_each_batch<kAtOnce>(
+        [&](const Location(&steps)[kAtOnce], int count, int64_t /*index*/) {
+          Total others[kAtOnce];
+          for (int i = 0; i < kAtOnce; ++i) others[i] = i < count ? base[steps[i].offset] : Total{};
+          for (const Total& other : others) total.merge(sink.reduction, other);
+        });
   }
   walk.conclude<kMostThreads>(sink, total);
 }
@@ -63,7 +62,7 @@ __global__ void __launch_bounds__(kThreads)
   PowerTotal total;
   if (walk.slot() < walk.slot_count) {
     const int64_t base = walk.slots.offset(walk.slot());
-    walk.for_each_batch<1>([&](const Location(&step)[1], int /*count*/) {
+    walk.for_each_batch<1>([&](const Location(&step)[1], int /*count*/, int64_t /*index*/) {
       if (dtype == Dtype::kFloat64) {
         total.add(sink.reduction, static_cast<const double*>(input)[base + step[0].offset]);
       } else {
@@ -83,11 +82,8 @@ void reduce_strided(const AxisProblem& problem, const Plan& plan, const Sink& si
     return launch_dependent(powers_kernel, how, problem.input, problem.dtype, Walk(plan.pass),
                             sink);
   }
-  const Axis steps = plan.pass.steps[0];
   with_dtype(problem.dtype, [&]<class T>() {
-    const Comb comb{steps.size * steps.stride * int64_t(sizeof(T)), plan.combed % steps.size,
-                    int(plan.combed / steps.size)};
-    launch_dependent(strided_kernel<T>, how, static_cast<const T*>(problem.input), comb,
+    launch_dependent(strided_kernel<T>, how, static_cast<const T*>(problem.input), plan.comb,
                      Walk(plan.pass), sink);
   });
 }

@@ -20,8 +20,9 @@ struct Walk {
     return int64_t(blockIdx.x) * slots_per_block + (lanes_are_adjacent ? threadIdx.y : threadIdx.x);
   }
 
-  // Calls `body(steps, count)` for each of this thread's batches of N steps, of which the first
-  // `count` exist. The splits take turns, so that all of them sweep through memory together.
+  // Calls `body(steps, count, index of the first)` for each of this thread's batches of N steps, of
+  // which the first `count` exist. The splits take turns, so that all of them sweep through memory
+  // together.
   template <int N, class Body>
   __device__ __forceinline__ void for_each_batch(Body body) const {
     const int64_t turn = int64_t(gridDim.y) * N * lanes;
@@ -35,7 +36,7 @@ struct Walk {
         count += batch[i].position < step_count;
       }
       steps.locate(batch);
-      body(batch, count);
+      body(batch, count, first);
     }
   }
 
