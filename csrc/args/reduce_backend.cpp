@@ -328,7 +328,8 @@ class Kernels {
       reduce_axes(kCountTies, gradient, checked.reduced, ties);
       map(Formula::kUnit, gradient, ties, g, gradient);
     } else {
-      map(slope_of(statistic), input, y, g, gradient, statistic.order);
+      map(slope_of(statistic), input, statistic.order == 1 ? at::Tensor() : y, g, gradient,
+          statistic.order);
     }
   }
 

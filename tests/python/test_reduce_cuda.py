@@ -15,7 +15,7 @@ pytestmark = pytest.mark.cuda
 # By strategy: problems that it can take, and tuning values to force.
 STRATEGIES = {
     "rows": (
-        [((50003,), 0), ((70, 3), 1), ((33, 64), 1), ((9, 11, 203), (0, 2))],
+        [((50003,), 0), ((70, 3), 1), ((33, 64), 1), ((33, 203), 1), ((9, 11, 208), (0, 2))],
         [{}, {"lanes": 1}, {"lanes": 8, "splits": 3}, {"lanes": 1024}, {"cluster": 1}],
     ),
     "columns": (
@@ -39,7 +39,9 @@ STRATEGIES = {
 def test_each_strategy(strategy, dtype):
     problems, tunings = STRATEGIES[strategy]
     for shape, dim in problems:
-        for offset in (0, 8 if strategy == "columns" else 3):
+        # Only elements, or a single run, can be read from any alignment.
+        needs_words = strategy == "columns" or (strategy == "rows" and isinstance(dim, tuple))
+        for offset in (0, 8 if needs_words else 3):
             x = embedded(random_values(shape, dtype, "cuda"), offset=offset)
             for values in tunings:
                 with _plans.forced("reduce", strategy, **values), _plans.recorded() as plans:
@@ -82,13 +84,15 @@ def test_more_than_two_to_the_31_elements():
                 sums = seqfuse.sum(x, dim)
                 assert [sums[0].item(), sums[-1].item(), sums.sum().item()] == [3, 4, 7]
     x.requires_grad_()
+    odd = x.view(-1)[x.numel() % 7 :].view(-1, 7)  # no vectors
+    assert torch.autograd.grad(seqfuse.l2_loss(odd, 0).sum(), odd)[0][-1, -1].item() == 4
     for dim in (None, 1):
         x.grad = None
         seqfuse.l2_loss(x, dim).sum().backward()
         assert [x.grad[-1, -1].item(), seqfuse.sum(x.grad).item()] == [4, 7]
     assert seqfuse.clip_grad_norm_(x, 2.5).item() == 5
     assert x.grad[-1, -1].item() == 2
-    del x, sums
+    del x, odd, sums
     torch.cuda.empty_cache()
 
 

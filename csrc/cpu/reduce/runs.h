@@ -33,31 +33,40 @@ void gather(const T* from, int64_t stride, int64_t count, T* to) {
   for (int64_t i = 0; i < count; ++i) to[i] = from[i * stride];
 }
 
+template <class Reducer, class V>
+SEQFUSE_INLINE V with_term(V partial, V x) {
+  return Reducer::join(partial, Reducer::term(x));
+}
+
+template <class Reducer, class V>
+SEQFUSE_INLINE Lane<V> join_lanes(V partial) {
+  return reduce_lanes(partial, [](auto a, auto b) { return Reducer::join(a, b); });
+}
+
+// Folds `count` vectors, `step` elements apart, from each of four places `spacing` apart.
+template <class Reducer, class T>
+SEQFUSE_INLINE Vec<Widened<T>> fold_four(const T* from, int64_t count, int64_t step,
+                                         int64_t spacing) {
+  Vec<Widened<T>> a{}, b{}, c{}, d{};
+  for (const T* end = from + count * step; from != end; from += step) {
+    a = with_term<Reducer>(a, load(from));
+    b = with_term<Reducer>(b, load(from + spacing));
+    c = with_term<Reducer>(c, load(from + 2 * spacing));
+    d = with_term<Reducer>(d, load(from + 3 * spacing));
+  }
+  return Reducer::join(Reducer::join(a, b), Reducer::join(c, d));
+}
+
 template <class Reducer, class T>
 SEQFUSE_INLINE Widened<T> partial_of(const T* from, int64_t count) {
-  using V = Vec<Widened<T>>;
   constexpr int64_t kStep = kLanes<Widened<T>>;
-  const auto with = [](V partial, V x) { return Reducer::join(partial, Reducer::term(x)); };
-  V a{};
-  int64_t i = 0;
-  if (count >= 4 * kStep) {
-    V b{}, c{}, d{};
-    for (; i + 4 * kStep <= count; i += 4 * kStep) {
-#pragma GCC unroll 4
-      for (int64_t line = 0; line < 4 * kStep * int64_t{sizeof(T)}; line += 64)
-        prefetch(from + i, kBytesAhead + line);
-      a = with(a, load(from + i));
-      b = with(b, load(from + i + kStep));
-      c = with(c, load(from + i + 2 * kStep));
-      d = with(d, load(from + i + 3 * kStep));
-    }
-    a = Reducer::join(Reducer::join(a, b), Reducer::join(c, d));
+  const int64_t rounds = count / (4 * kStep);
+  Vec<Widened<T>> partial{};
+  if (rounds > 0) partial = fold_four<Reducer>(from, rounds, 4 * kStep, kStep);
+  for (int64_t i = rounds * 4 * kStep; i < count; i += kStep) {
+    partial = with_term<Reducer>(partial, load(from + i, count - i));
   }
-  for (; i < count; i += kStep) {
-    prefetch(from + i, kBytesAhead);
-    a = with(a, load(from + i, count - i));
-  }
-  return reduce_lanes(a, [](auto x, auto y) { return Reducer::join(x, y); });
+  return join_lanes<Reducer>(partial);
 }
 
 // `total` with a block added element by element.
@@ -74,14 +83,24 @@ template <class Reducer, class T, class AddEach>
 SEQFUSE_INLINE void add_run(bool has_partials, const T* from, int64_t count, double& medium,
                             const AddEach& add_each) {
   using Real = Widened<T>;
-  for (int64_t first = 0; first < count; first += kBlock<Real>) {
+  const auto keeps = [&](Real partial) {
+    const bool is_kept = has_partials && Reducer::template trusts<Real>(partial);
+    if (is_kept) medium = Reducer::join(medium, static_cast<double>(partial));
+    return is_kept;
+  };
+  // Four streams come from the last-level cache half as fast again as one does.
+  constexpr int64_t kShare = kBlock<Real> / 4;
+  const int64_t quarter = count < 8 * kBlock<Real> ? 0 : count / kBlock<Real> * kShare;
+  for (const T* at = from; at < from + quarter; at += kShare) {
+    if (keeps(join_lanes<Reducer>(
+            fold_four<Reducer>(at, kShare / kLanes<Real>, kLanes<Real>, quarter))))
+      continue;
+    for (int stream = 0; stream < 4; ++stream) add_each(at + stream * quarter, kShare);
+  }
+  for (int64_t first = 4 * quarter; first < count; first += kBlock<Real>) {
     const int64_t size = std::min(kBlock<Real>, count - first);
-    const Real partial = partial_of<Reducer>(from + first, size);
-    if (has_partials && Reducer::template trusts<Real>(partial)) {
-      medium = Reducer::join(medium, static_cast<double>(partial));
-    } else {
-      add_each(from + first, size);
-    }
+    prefetch(from + first, kBytesAhead);
+    if (!keeps(partial_of<Reducer>(from + first, size))) add_each(from + first, size);
   }
 }
 

@@ -130,7 +130,7 @@ template <class Reducer, class T>
     V partial{};
     IntVec<Real> bits{};  // tell a partial of zeros from one that underflowed
     const auto add = [&](V x) {
-      partial = Reducer::join(partial, Reducer::term(x));
+      partial = with_term<Reducer>(partial, x);
       if constexpr (kMayUnderflow) bits |= bit_cast<IntVec<Real>>(x);
     };
     if (batch.count == kRowsAtOnce && column + kLanes<Real> <= batch.width) {

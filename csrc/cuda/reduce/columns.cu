@@ -49,17 +49,19 @@ __global__ void __launch_bounds__(kThreads, 4)
   const int64_t slot = int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
   if (slot < walk.slot_count) {
     const T* base = input + walk.slots.offset(slot);
-    walk.for_each_batch<kBatch>([&](const Location(&steps)[kBatch], int count, int64_t /*index*/) {
-      Word<T> words[kBatch];
-      for (int i = 0; i < kBatch; ++i) words[i] = Word<T>::load(i < count, base + steps[i].offset);
-      with_reducer(sink.reduction.fold, [&](auto reducer) {
+    walk.for_each_batch<kBatch>(
+        walk.step_count, [&](const Location(&steps)[kBatch], int count, int64_t /*index*/) {
+          Word<T> words[kBatch];
+          for (int i = 0; i < kBatch; ++i)
+            words[i] = Word<T>::load(i < count, base + steps[i].offset);
+          with_reducer(sink.reduction.fold, [&](auto reducer) {
 #pragma unroll
-        for (int c = 0; c < kColumns; ++c) {
-          add_batch<decltype(reducer), T, kBatch>(sink.reduction, totals[c],
-                                                  [&](int i) { return words[i].get(c); });
-        }
-      });
-    });
+            for (int c = 0; c < kColumns; ++c) {
+              add_batch<decltype(reducer), T, kBatch>(sink.reduction, totals[c],
+                                                      [&](int i) { return words[i].get(c); });
+            }
+          });
+        });
   }
   auto* shared = shared_totals<TotalFor<T>, kColumns * kPitch>();
   for (int c = 0; c < kColumns; ++c) {

@@ -18,6 +18,7 @@ struct Source {
         dtype(operand.dtype),
         bytes(seqfuse::size_of(operand.dtype)),
         is_flat(operand.data != nullptr && operand.axes.is_contiguous()),
+        is_narrow(std::max(operand.axes.count(), operand.axes.last_offset()) < INT32_MAX / 2),
         indexer(operand.axes) {}
 
   __device__ void prefetch(int64_t index, int64_t count) const {
@@ -28,8 +29,34 @@ struct Source {
   Dtype dtype;
   int bytes;
   bool is_flat;
+  bool is_narrow;  // indices and offsets fit 31 bits, also a tile past the end
   Indexer indexer;
 };
+
+// Turns indices into offsets as Indexer does, but in 32 bits and a quarter of the instructions.
+// Each step along an axis adds its stride, less what the faster axes have run through.
+template <int N>
+__device__ __forceinline__ void narrow_offsets(const Indexer& indexer, uint32_t (&all)[N]) {
+  uint32_t rest[N];
+  for (int n = 0; n < N; ++n) {
+    rest[n] = all[n];
+    all[n] *= uint32_t(indexer.levels[0].stride);
+  }
+#pragma unroll 1
+  for (int i = 0; i < indexer.slowest; ++i) {
+    const Indexer::Level& level = indexer.levels[i];
+    const uint32_t multiplier = uint32_t((level.multiplier - 1) >> 32) + 1;
+    const auto carry = uint32_t(indexer.levels[i + 1].stride - level.size * level.stride);
+    for (int n = 0; n < N; ++n) {
+      rest[n] = (__umulhi(rest[n], multiplier) + rest[n]) >> level.shift;
+      all[n] += rest[n] * carry;
+    }
+  }
+}
+
+__device__ __noinline__ int64_t wide_offset(const Indexer& indexer, int64_t index) {
+  return indexer.offset(index);
+}
 
 // Whether each `group` neighbours are one aligned vector, or one element.
 bool has_vectors(const Operand& operand, int group) {
@@ -64,31 +91,35 @@ struct Group {
   __device__ __forceinline__ Loads load(const Source& source) const {
     Loads loads;
     if (source.data == nullptr) return loads;
-    constexpr int kPlaces = kInVectors ? 1 : kCount, kAtOnce = std::min(kPlaces, 4);
-    const bool is_vector = kInVectors && source.indexer.levels[0].stride != 0;
+    constexpr int kPlaces = kInVectors ? 1 : kCount;
+    const int64_t stride = source.indexer.levels[0].stride;
+    int64_t offsets[kPlaces];
+    if (source.indexer.slowest == 0) {
+      for (int i = 0; i < kPlaces; ++i) offsets[i] = first * stride + i * (kApart * stride);
+    } else if (source.is_narrow) {
+      uint32_t narrow[kPlaces];
+      for (int i = 0; i < kPlaces; ++i) narrow[i] = uint32_t(first) + i * kApart;
+      narrow_offsets(source.indexer, narrow);
+      for (int i = 0; i < kPlaces; ++i) offsets[i] = narrow[i];
+    } else {
 #pragma unroll
-    for (int done = 0; done < kPlaces; done += kAtOnce) {
-      if (!has(done)) break;
-      Location where[kAtOnce];
-      for (int i = 0; i < kAtOnce; ++i) where[i].position = first + (done + i) * kApart;
-      source.indexer.locate(where);
-      const auto load_each = [&](auto bytes) {
-        for (int i = 0; i < kAtOnce; ++i) {
-          const char* from = source.data + where[i].offset * bytes;
-          if (is_vector) {
-            load_if<bytes * kCount>(true, loads.words, from);
-          } else {
-            load_if<bytes>(has(done + i), loads.words + (done + i) * kWordsEach, from);
-          }
-        }
-      };
-      if (source.bytes == 2) {
-        load_each(std::integral_constant<int, 2>{});
-      } else if (source.bytes == 4) {
-        load_each(std::integral_constant<int, 4>{});
-      } else {
-        load_each(std::integral_constant<int, sizeof(Real)>{});
+      for (int i = 0; i < kPlaces; ++i)
+        offsets[i] = wide_offset(source.indexer, first + i * kApart);
+    }
+    const auto load_each = [&](auto bytes) {
+      if (kInVectors && stride != 0) {
+        return load_if<bytes * kCount>(true, loads.words, source.data + offsets[0] * bytes);
       }
+      for (int i = 0; i < kPlaces; ++i) {
+        load_if<bytes>(has(i), loads.words + i * kWordsEach, source.data + offsets[i] * bytes);
+      }
+    };
+    if (source.bytes == 2) {
+      load_each(std::integral_constant<int, 2>{});
+    } else if (source.bytes == 4) {
+      load_each(std::integral_constant<int, 4>{});
+    } else {
+      load_each(std::integral_constant<int, sizeof(Real)>{});
     }
     return loads;
   }

@@ -34,14 +34,12 @@ struct Chunk {
   __device__ Chunk(const ListEntry& entry, int64_t chunk, const void* anchor) {
     const int64_t count = entry.count;
     const int64_t own = chunk - entry.end_chunk + ceil_div(count, kChunkBytes / int(sizeof(T)));
-    const int64_t head =
-        min(count, int64_t((kWordBytes - misalignment(anchor)) % kWordBytes / sizeof(T)));
-    const int64_t words = (count - head) / kWidth<T>;
+    const Cut<T> cut(anchor, count);
     const int lane = threadIdx.x % kWarpSize;
     const int64_t word = own * (kChunkBytes / kWordBytes) + lane;
-    first = head + word * kWidth<T>;
-    words_left = int(min(words - word, int64_t{kChunkBytes}));
-    loose = lane < head ? lane : lane + words * kWidth<T>;
+    first = cut.head + word * kWidth<T>;
+    words_left = int(min(cut.words - word, int64_t{kChunkBytes}));
+    loose = cut.loose(lane);
     has_loose = own == 0 && loose < count;
   }
 

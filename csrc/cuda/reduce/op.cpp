@@ -35,9 +35,9 @@ void reduce_to_one(const Reduction& reduction, const Result& result, TotalKind k
   merge_totals(kind, plan_merge({}, {{blocks, 1}}, device_limits()), sink, stream());
 }
 
-int elementwise_blocks(int64_t count, Dtype dtype) {
+int elementwise_blocks(int64_t count, Dtype dtype, int per_multiprocessor) {
   const int64_t groups = ceil_div(count * (dtype == Dtype::kFloat64 ? 8 : 4), kElementwiseBytes);
-  const int64_t most = device_limits().multiprocessors * 4;
+  const int64_t most = device_limits().multiprocessors * per_multiprocessor;
   return static_cast<int>(std::min(groups, plan_overrides("reduce").value_or("blocks", most)));
 }
 
@@ -82,14 +82,14 @@ class CudaBackend final : public Backend {
   }
 
   void reduce_differences(const DifferenceProblem& problem) const override {
-    const int blocks = elementwise_blocks(problem.count, problem.x.dtype);
+    const int blocks = elementwise_blocks(problem.count, problem.x.dtype, 4);
     reduce_to_one(
         problem.reduction, problem.result, total_kind(problem.reduction, problem.x.dtype), blocks,
         [&](const Sink& sink) { reduce::reduce_differences(problem, blocks, sink, stream()); });
   }
 
   void map(const MapProblem& problem) const override {
-    reduce::map(problem, elementwise_blocks(problem.count, problem.x.dtype), stream());
+    reduce::map(problem, elementwise_blocks(problem.count, problem.x.dtype, 32), stream());
   }
 
   void reduce_list(std::span<const Segment> list, const Reduction& reduction,

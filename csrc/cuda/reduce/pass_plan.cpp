@@ -36,10 +36,10 @@ Pass PassPlanner::along_steps(const Axes& slots, const Axes& steps) const {
   const int64_t full = int64_t{limits_.multiprocessors} * kMostThreads;
   // A second pass costs about 1 µs, as much as 48 KB more for one block.
   const bool are_few = 2 * count <= limits_.multiprocessors;
-  const bool is_long = kernel_.may_split && batches > (are_few ? 3 : 16) * kThreads;
+  const bool is_long = kernel_.may_split && batches > (are_few ? 2 : 16) * kThreads;
 
   pass.lanes = ceil_power(batches, kWarp);
-  while (pass.lanes > 1 && count * pass.lanes > 2 * full &&
+  while (pass.lanes > 1 && count * pass.lanes > full &&
          batches < int64_t{kernel_.fewest_batches} * pass.lanes) {
     pass.lanes /= 2;
   }
@@ -49,7 +49,8 @@ Pass PassPlanner::along_steps(const Axes& slots, const Axes& steps) const {
     if (count * pass.lanes >= (has_much ? 8 : 1) * full) break;
     pass.lanes *= 2;
   }
-  pass.lanes = ceil_power(overrides_.value_or("lanes", pass.lanes), kernel_.most_threads);
+  pass.lanes = std::max(ceil_power(overrides_.value_or("lanes", pass.lanes), kernel_.most_threads),
+                        kernel_.fewest_lanes);
 
   const bool suits_cluster = is_long && count * kClusterBlocks <= 2 * limits_.multiprocessors &&
                              batches <= kClusterBlocks * kThreads;
@@ -83,7 +84,7 @@ Pass PassPlanner::across_slots(const Axes& slots, const Axes& steps) const {
   pass.slots_per_block = static_cast<int>(ceil_div(count, ceil_div(count, width)));
   // A short run of slots stays whole, and alone if it has rows enough: the lanes' rows then adjoin.
   if (const int64_t run = slots[0].size; is_large && run <= width && slots.rank() > 1) {
-    const int64_t lanes = ceil_div(batches, overrides_.value_or("depth", 4));
+    const int64_t lanes = ceil_div(batches, 4);
     pass.slots_per_block = static_cast<int>(run * std::max<int64_t>(kThreads / (run * lanes), 1));
   }
   pass.lanes = static_cast<int>(std::clamp<int64_t>(overrides_.value_or("lanes", batches), 1,
@@ -103,12 +104,13 @@ Pass PassPlanner::nearest(const Axes& slots, const Axes& steps) const {
 int PassPlanner::splits(const Pass& pass, bool is_long, int fewest_batches) const {
   const int64_t wave = int64_t{limits_.multiprocessors} * kernel_.resident, blocks = pass.blocks();
   int64_t splits = 1;
-  for (int waves = 1; is_long && blocks < wave && waves <= 8; ++waves) {
+  for (int waves = 1; is_long && blocks < 4 * wave && waves <= 8; ++waves) {
     splits = std::max<int64_t>(waves * wave / blocks, 1);
     if (5 * splits * blocks >= 4 * round_up(splits * blocks, wave)) break;
   }
   const int64_t most = ceil_div(pass.steps.count(), int64_t{kernel_.batch} * pass.lanes);
-  splits = std::min(splits, most / fewest_batches);
+  // Blocks that nearly fill the GPU as they are gain little, and so are split only if very long.
+  splits = std::min(splits, most / (5 * blocks >= 3 * wave ? 16 : fewest_batches));
   return static_cast<int>(std::clamp<int64_t>(overrides_.value_or("splits", splits), 1,
                                               std::min<int64_t>(most, kMostSplits)));
 }

@@ -33,6 +33,7 @@ struct PassKernel {
   int slot_bytes;  // from one slot to the next, if they are contiguous
   int resident;    // blocks of kThreads on a multiprocessor
   int most_threads = kThreads;
+  int fewest_lanes = 1;
   int fewest_batches = 1;  // that pay for a thread, if there are threads enough
   bool may_split = true, may_cluster = false;
 };

@@ -41,10 +41,7 @@ class Planner {
     const int64_t row_bytes = reduced_.size * bytes_;
     const bool is_whole = row_bytes % kWordBytes == 0;
     if (is_thin() && row_bytes < 2 * kWordBytes) return {Strategy::kThin};
-    if (!is_whole && is_small() && problem_.reduced.count() <= 2 * kThreads * kTeeth) {
-      return strided(problem_.kept, problem_.reduced);  // which has no edges to mend
-    }
-    if (row_bytes >= (is_whole ? 128 : 1024)) return rows();
+    if (row_bytes >= (is_whole ? 128 : 512)) return rows();
     if (fits_slab()) return slabs();
     if (has_dense_rows() && problem_.reduced.count() >= 64 * reduced_.size && !is_small()) {
       return columns_of_rows();
@@ -113,30 +110,31 @@ class Planner {
     const int64_t spacing = ceil_div(combed.size, kTeeth);
     Plan plan{Strategy::kStrided,
               planner.nearest(kept, reduced.with(axis, {spacing, combed.stride}))};
-    plan.comb = {.spacing_bytes = spacing * combed.stride * bytes_,
-                 .longer = combed.size % spacing * (axis == 0 ? 1 : reduced.count() / combed.size),
-                 .teeth = static_cast<int>(combed.size / spacing),
-                 .is_on_slowest = axis != 0,
-                 .reads_lines = overrides_.value_or(
-                                    "lines", (kept.count() * reduced.count() >
-                                              kept.last_offset() + reduced.last_offset())) != 0};
+    plan.comb = {
+        .spacing_bytes = spacing * combed.stride * bytes_,
+        .longer = combed.size % spacing * (axis == 0 ? 1 : reduced.count() / combed.size),
+        .teeth = static_cast<int>(combed.size / spacing),
+        .is_on_slowest = axis != 0,
+        .reads_lines = kept.count() * reduced.count() > kept.last_offset() + reduced.last_offset()};
     return with_merge(plan, folded);
   }
 
   Plan rows() const {
-    const bool is_aligned =
-        are_words(reduced_.size, problem_.kept, problem_.reduced.without_fastest());
+    const bool is_ragged =
+        !are_words(reduced_.size, problem_.kept, problem_.reduced.without_fastest());
+    if (is_ragged && problem_.reduced.rank() > 1) return strided(problem_.kept, problem_.reduced);
     const PassPlanner planner(limits_, overrides_,
                               {.batch = kBatch,
                                .step_bytes = kWordBytes,
                                .slot_bytes = kWordBytes,
                                .resident = 4,
                                .most_threads = kMostThreads,
-                               .fewest_batches = is_aligned ? 0 : 2,
+                               .fewest_lanes = is_ragged ? kFewestRaggedLanes : 1,
+                               .fewest_batches = is_ragged || bytes_ == 8 ? 2 : 0,
                                .may_cluster = true});
-    const int64_t words = ceil_div(reduced_.size + (is_aligned ? 0 : width_ - 1), width_);
-    const Axes steps = problem_.reduced.with(0, {words, width_});
-    return with_merge({Strategy::kRows, planner.along_steps(problem_.kept, steps), is_aligned});
+    const Axes steps =
+        problem_.reduced.with(0, {std::max<int64_t>(reduced_.size / width_, 1), width_});
+    return with_merge({Strategy::kRows, planner.along_steps(problem_.kept, steps), is_ragged});
   }
 
   // `run` contiguous columns take the place of the fastest axis of `kept`.

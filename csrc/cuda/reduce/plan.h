@@ -7,8 +7,10 @@
 
 namespace seqfuse::cuda::reduce {
 
-constexpr int kWordBytes = 16;  // the widest load
-constexpr int kTeeth = 16;      // the single elements that a thread has in flight
+constexpr int kWordBytes = 16;      // the widest load
+constexpr int kTeeth = 16;          // the single elements that a thread has in flight
+constexpr int kLooseElements = 16;  // around the whole words of a run, at most
+constexpr int kFewestRaggedLanes = 8;
 constexpr int kMostThinRows = 32;
 constexpr int kSlabBytes = 32 * 1024;
 
@@ -42,8 +44,8 @@ struct Comb {
 
 struct Plan {
   Strategy strategy;
-  Pass pass = {};           // of the first three strategies
-  bool is_aligned = false;  // of rows: each is made of whole words
+  Pass pass = {};          // of the first three strategies
+  bool is_ragged = false;  // of rows: a slot has one run, of any alignment and length
   Comb comb = {};
   Slabs slabs = {};
   int64_t totals = 0;  // that each split writes; 0 if there is no second pass

@@ -1,5 +1,4 @@
-// Reduces contiguous runs, such as a whole tensor or its last axis. A run of any alignment is read
-// as the aligned words that cover it, less the bytes of its neighbours.
+// Reduces contiguous runs, such as a whole tensor or its last axis, in words.
 #include "cuda/common/ptx_cluster.cuh"
 #include "cuda/reduce/walk.cuh"
 #include "cuda/reduce/words.cuh"
@@ -8,42 +7,10 @@ namespace seqfuse::cuda::reduce {
 namespace {
 
 struct Rows {
-  Span input;
-  int64_t run_bytes;
-  bool is_aligned, is_cluster;
+  const void* input;
+  int64_t ragged_run;  // a slot's elements, if they are one run that need not be whole words; or 0
+  bool is_cluster;
 };
-
-// Zeroes all but the bytes from `begin` up to `end`.
-__device__ __forceinline__ void keep_bytes(uint32_t (&parts)[4], int begin, int end) {
-  for (int i = 0; i < 4; ++i) {
-    parts[i] &= __funnelshift_lc(0, ~0u, max(begin - 4 * i, 0) * 8) &
-                __funnelshift_rc(~0u, 0, max(4 * i + 4 - end, 0) * 8);
-  }
-}
-
-template <class T>
-__device__ __forceinline__ void load_ragged(const Rows& rows, const T* base,
-                                            const Location (&steps)[kBatch], int count,
-                                            Word<T> (&words)[kBatch]) {
-  const char* at[kBatch];
-  int begin[kBatch], end[kBatch];  // the run's part of each word
-#pragma unroll
-  for (int i = 0; i < kBatch; ++i) {
-    const int shift = misalignment(base + steps[i].offset);
-    const int64_t left = rows.run_bytes + shift - steps[i].position * kWordBytes;
-    at[i] = reinterpret_cast<const char*>(base + steps[i].offset) - shift;
-    begin[i] = steps[i].position == 0 ? shift : 0;
-    end[i] = i < count ? int(min(left, int64_t{kWordBytes})) : 0;
-    words[i] = Word<T>::load(end[i] > 0 && rows.input.holds(at[i], kWordBytes),
-                             reinterpret_cast<const T*>(at[i]));
-  }
-#pragma unroll
-  for (int i = 0; i < kBatch; ++i) {
-    if (end[i] <= 0 || end[i] - begin[i] == kWordBytes) continue;
-    if (!rows.input.holds(at[i], kWordBytes)) words[i] = as_word<T>(load_edge(at[i], rows.input));
-    keep_bytes(words[i].words, begin[i], end[i]);
-  }
-}
 
 // Merges the totals of a cluster, of 32 or 64 warps, into its first thread.
 template <class Total>
@@ -77,17 +44,27 @@ __global__ void __launch_bounds__(kMostThreads)
   const int64_t slot = int64_t(blockIdx.x) * blockDim.y + threadIdx.y;
   TotalFor<T> total;
   if (slot < walk.slot_count) {
-    const T* base = reinterpret_cast<const T*>(rows.input.begin) + walk.slots.offset(slot);
-    walk.for_each_batch<kBatch>([&](const Location(&steps)[kBatch], int count, int64_t /*index*/) {
-      Word<T> words[kBatch];
-      if (rows.is_aligned) {
-        for (int i = 0; i < kBatch; ++i)
-          words[i] = Word<T>::load(i < count, base + steps[i].offset);
-      } else {
-        load_ragged(rows, base, steps, count, words);
+    const T* base = static_cast<const T*>(rows.input) + walk.slots.offset(slot);
+    int64_t word_count = walk.step_count;
+    Packed<T> loose[kLooseElements / kFewestRaggedLanes] = {};
+    if (rows.ragged_run > 0) {
+      const Cut<T> cut(base, rows.ragged_run);
+      for (int i = 0; i < int(std::size(loose)); ++i) {
+        const int64_t at = cut.loose(threadIdx.x + i * blockDim.x);
+        loose[i] = Packed<T>::load(blockIdx.y == 0 && at < rows.ragged_run, base + at);
       }
-      add_loads(sink.reduction, total, words);
-    });
+      base += cut.head;
+      word_count = cut.words;
+    }
+    walk.for_each_batch<kBatch>(word_count,
+                                [&](const Location(&steps)[kBatch], int count, int64_t /*index*/) {
+                                  Word<T> words[kBatch];
+                                  for (int i = 0; i < kBatch; ++i)
+                                    words[i] = Word<T>::load(i < count, base + steps[i].offset);
+                                  add_loads(sink.reduction, total, words);
+                                });
+    if (rows.ragged_run > 0 && threadIdx.x < kLooseElements)
+      add_loads(sink.reduction, total, loose);
   }
   if (rows.is_cluster) {
     merge_in_cluster(sink.reduction, total);
@@ -102,8 +79,8 @@ __global__ void __launch_bounds__(kMostThreads)
 
 void reduce_rows(const AxisProblem& problem, const Plan& plan, const Sink& sink,
                  cudaStream_t stream) {
-  const Rows rows{span_of(problem), problem.reduced[0].size * seqfuse::size_of(problem.dtype),
-                  plan.is_aligned, plan.pass.is_cluster};
+  const Rows rows{problem.input, plan.is_ragged ? problem.reduced[0].size : 0,
+                  plan.pass.is_cluster};
   const auto kernel = with_dtype(problem.dtype, [&]<class T>() { return &rows_kernel<T>; });
   const Launch how = launch_of(plan.pass, stream);
   if (rows.is_cluster) return launch_dependent<true>(kernel, how, rows, Walk(plan.pass), sink);

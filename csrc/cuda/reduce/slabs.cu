@@ -86,10 +86,12 @@ void reduce_slabs(const AxisProblem& problem, const Plan& plan, const Sink& sink
   const Slabs& slabs = plan.slabs;
   const unsigned blocks = grid_size(ceil_div(slabs.count, slabs.per_block));
   const auto by_columns = uint32_t(ceil_div(int64_t{1} << 31, slabs.columns));
+  const auto* begin = static_cast<const char*>(problem.input);
+  const size_t slab_bytes = slabs.rows * slabs.columns * seqfuse::size_of(problem.dtype);
+  const size_t tile = slabs.per_block * slab_bytes;
   with_dtype(problem.dtype, [&]<class T>() {
-    const size_t tile = sizeof(T) * slabs.per_block * slabs.rows * slabs.columns;
     launch_dependent(slabs_kernel<T>, {blocks, kThreads, tile + 2 * kWordBytes, stream},
-                     span_of(problem), slabs, by_columns, sink);
+                     Span{begin, begin + slabs.count * slab_bytes}, slabs, by_columns, sink);
   });
 }
 

@@ -14,23 +14,24 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 4 : 6)
   TotalFor<T> total;
   if (walk.slot() < walk.slot_count) {
     const T* base = input + walk.slots.offset(walk.slot());
-    walk.for_each_batch<1>([&](const Location(&step)[1], int /*count*/, int64_t index) {
-      const int count =
-          comb.teeth + ((comb.is_on_slowest ? index : step[0].position) < comb.longer);
-      const T* at = base + step[0].offset;
-      Packed<T> loads[kTeeth] = {};
-      const auto load = [&](auto one) {
-        for (int i = 0; i < kTeeth; ++i, at = step_by(at, comb.spacing_bytes)) one(i);
-      };
-      if (!comb.reads_lines) {
-        load([&](int i) { loads[i] = Packed<T>::load(i < count, at); });
-      } else if (__all_sync(__activemask(), count == kTeeth)) {  // spares the predicates
-        load([&](int i) { load_with_lines_if<sizeof(T)>(true, loads[i].words, at); });
-      } else {
-        load([&](int i) { load_with_lines_if<sizeof(T)>(i < count, loads[i].words, at); });
-      }
-      add_loads(sink.reduction, total, loads);
-    });
+    walk.for_each_batch<1>(
+        walk.step_count, [&](const Location(&step)[1], int /*count*/, int64_t index) {
+          const int count =
+              comb.teeth + ((comb.is_on_slowest ? index : step[0].position) < comb.longer);
+          const T* at = base + step[0].offset;
+          Packed<T> loads[kTeeth] = {};
+          const auto load = [&](auto one) {
+            for (int i = 0; i < kTeeth; ++i, at = step_by(at, comb.spacing_bytes)) one(i);
+          };
+          if (!comb.reads_lines) {
+            load([&](int i) { loads[i] = Packed<T>::load(i < count, at); });
+          } else if (__all_sync(__activemask(), count == kTeeth)) {  // spares the predicates
+            load([&](int i) { load_with_lines_if<sizeof(T)>(true, loads[i].words, at); });
+          } else {
+            load([&](int i) { load_with_lines_if<sizeof(T)>(i < count, loads[i].words, at); });
+          }
+          add_loads(sink.reduction, total, loads);
+        });
   }
   walk.conclude<kThreads>(sink, total);
 }
@@ -45,7 +46,7 @@ __global__ void __launch_bounds__(kMostThreads)
   if (walk.slot() < walk.slot_count) {
     const Total* base = totals + walk.slots.offset(walk.slot());
     walk.for_each_batch<kAtOnce>(
-        [&](const Location(&steps)[kAtOnce], int count, int64_t /*index*/) {
+        walk.step_count, [&](const Location(&steps)[kAtOnce], int count, int64_t /*index*/) {
           Total others[kAtOnce];
           for (int i = 0; i < kAtOnce; ++i) others[i] = i < count ? base[steps[i].offset] : Total{};
           for (const Total& other : others) total.merge(sink.reduction, other);
@@ -62,13 +63,14 @@ __global__ void __launch_bounds__(kThreads)
   PowerTotal total;
   if (walk.slot() < walk.slot_count) {
     const int64_t base = walk.slots.offset(walk.slot());
-    walk.for_each_batch<1>([&](const Location(&step)[1], int /*count*/, int64_t /*index*/) {
-      if (dtype == Dtype::kFloat64) {
-        total.add(sink.reduction, static_cast<const double*>(input)[base + step[0].offset]);
-      } else {
-        total.add(sink.reduction, load_as<float>(input, dtype, base + step[0].offset));
-      }
-    });
+    walk.for_each_batch<1>(
+        walk.step_count, [&](const Location(&step)[1], int /*count*/, int64_t /*index*/) {
+          if (dtype == Dtype::kFloat64) {
+            total.add(sink.reduction, static_cast<const double*>(input)[base + step[0].offset]);
+          } else {
+            total.add(sink.reduction, load_as<float>(input, dtype, base + step[0].offset));
+          }
+        });
   }
   walk.conclude<kThreads>(sink, total);
 }

@@ -21,19 +21,18 @@ struct Walk {
   }
 
   // Calls `body(steps, count, index of the first)` for each of this thread's batches of N steps, of
-  // which the first `count` exist. The splits take turns, so that all of them sweep through memory
-  // together.
+  // which the first `count` lie before `end`. The splits take turns, so that all of them sweep
+  // through memory together.
   template <int N, class Body>
-  __device__ __forceinline__ void for_each_batch(Body body) const {
+  __device__ __forceinline__ void for_each_batch(int64_t end, Body body) const {
     const int64_t turn = int64_t(gridDim.y) * N * lanes;
 #pragma unroll 1
-    for (int64_t first = int64_t(blockIdx.y) * N * lanes + lane(); first < step_count;
-         first += turn) {
+    for (int64_t first = int64_t(blockIdx.y) * N * lanes + lane(); first < end; first += turn) {
       Location batch[N];
       int count = 0;
       for (int i = 0; i < N; ++i) {
         batch[i].position = first + i * lanes;
-        count += batch[i].position < step_count;
+        count += batch[i].position < end;
       }
       steps.locate(batch);
       body(batch, count, first);
