@@ -8,6 +8,8 @@ import math
 import random
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -72,6 +74,19 @@ LISTS: dict[str, list[Shape]] = {
 def training(function: Callable[[], Tensor], leaves: Sequence[Tensor]) -> Step:
     upstream = torch.ones_like(function())
     return lambda: torch.autograd.grad(function(), leaves, upstream)
+
+
+class Idle(torch.autograd.Function):
+    """Computes nothing, and so times what autograd itself spends on a list of leaves."""
+
+    @staticmethod
+    def forward(ctx: Any, gradients: Sequence[Tensor], *_: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return gradients[0].new_empty(())
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.gradients
 
 
 class Benchmark:
@@ -166,6 +181,8 @@ class Benchmark:
             exact = peers["cat"][0]([p.detach().double() for p in parameters])
             details = {"error": relative_error(seqfuse.l2_loss(parameters), exact)}
             ours = self.timer.wall_time(training(partial(seqfuse.l2_loss, parameters), parameters))
+            idle = partial(Idle.apply, [p.detach() for p in parameters], *parameters)
+            details["autograd alone"] = self.timer.wall_time(training(idle, parameters))
             for way, (function, goal) in peers.items():
                 peer = self.timer.wall_time(training(partial(function, parameters), parameters))
                 case = f"{name} {dtype}"
@@ -197,7 +214,7 @@ class Benchmark:
         """Sizes are uniform in their logarithm, and so is the number of elements."""
         rank, power = generator.randint(1, 4), generator.uniform(6, 26 if self.on_gpu else 22)
         cuts = sorted([0, 1, *(generator.random() for _ in range(rank - 1))])
-        shape = tuple(round(2 ** (power * (b - a))) for a, b in zip(cuts, cuts[1:], strict=False))
+        shape = tuple(round(2 ** (power * (b - a))) for a, b in pairwise(cuts))
         dim = tuple(sorted(generator.sample(range(rank), generator.randint(1, max(rank - 1, 1)))))
         op = generator.choice([*OPS, "mse_loss"])
         return op, shape, dim, generator.choice(self.options.dtypes or list(DTYPES))

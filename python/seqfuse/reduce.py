@@ -29,19 +29,18 @@ def _compute(
     keepdim: bool,
     dtype: torch.dtype | None,
 ) -> Tensor:
-    result: Tensor
     if isinstance(input, Tensor):
         axes = () if dim is None else (dim,) if isinstance(dim, int) else dim
-        result = _reduce(input, op, ord, axes, keepdim, dtype)
-    elif dim is not None or keepdim:
+        result: Tensor = _reduce(input, op, ord, axes, keepdim, dtype)
+        return result
+    if dim is not None or keepdim:
         raise ValueError(
             f"{op}: got dim={dim} and keepdim={keepdim}, but an iterable of tensors needs neither"
         )
-    elif tensors := list(input):
-        result = _reduce_list(tensors, op, ord, dtype)
-    else:
-        result = _reduce_list([torch.zeros(0, dtype=torch.float32)], op, ord, dtype)
-    return result
+    joint: Tensor = _reduce_list(
+        list(input) or [torch.zeros(0, dtype=torch.float32)], op, ord, dtype
+    )
+    return joint
 
 
 def l2_loss(

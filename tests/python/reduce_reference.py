@@ -24,6 +24,27 @@ TUNED = {
 }
 OPS = TUNED | {f"norm {order}": _norms(order) for order in (0, 0.5, 3, -1, -math.inf)}
 
+# By the GPU's strategy: problems that it can take, and tuning values to force.
+STRATEGIES = {
+    "rows": (
+        [((50003,), 0), ((70, 3), 1), ((33, 64), 1), ((33, 203), 1), ((9, 11, 208), (0, 2))],
+        [{}, {"lanes": 1}, {"lanes": 8, "splits": 3}, {"lanes": 1024}, {"cluster": 1}],
+    ),
+    "columns": (
+        [((1000, 3), 0), ((3, 304, 12), 1), ((40, 203), 0), ((77, 64), 0), ((9, 56, 7), (0, 2))],
+        [{"fold": 1}, {"fold": 1, "splits": 3, "lanes": 2}, {"fold": 1, "slots": 1, "splits": 2}],
+    ),
+    "strided": (
+        [((5003,), 0), ((70, 33), 1), ((700, 33), 0), ((39, 11, 3), (0, 2))],
+        [{}, {"adjacent": 1, "splits": 3, "lanes": 4}, {"adjacent": 0, "splits": 2, "slots": 4}],
+    ),
+    "slabs": (
+        [((3001, 3), 1), ((700, 64), 1), ((601, 8, 2), 1), ((7, 101, 33), 1)],
+        [{}, {"lanes": 1}, {"lanes": 32}, {"tile": 32768}],
+    ),
+    "thin": ([((3001, 3), 1), ((2, 1500), 0), ((70, 19, 33), 1), ((32, 5), 0)], [{}]),
+}
+
 
 def result_dtype(*dtypes):
     return torch.float64 if torch.float64 in dtypes else torch.float32

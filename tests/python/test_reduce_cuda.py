@@ -1,37 +1,20 @@
 """What only the GPU's reductions have: strategies, huge inputs, graphs and streams."""
 
 import math
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 import seqfuse
-from reduce_reference import check_reduction, embedded, mixed_tensors, random_values
+from reduce_reference import STRATEGIES, check_reduction, embedded, mixed_tensors, random_values
 from seqfuse import _plans
 from support import DTYPES, relative_error
 
 pytestmark = pytest.mark.cuda
-
-# By strategy: problems that it can take, and tuning values to force.
-STRATEGIES = {
-    "rows": (
-        [((50003,), 0), ((70, 3), 1), ((33, 64), 1), ((33, 203), 1), ((9, 11, 208), (0, 2))],
-        [{}, {"lanes": 1}, {"lanes": 8, "splits": 3}, {"lanes": 1024}, {"cluster": 1}],
-    ),
-    "columns": (
-        [((1000, 3), 0), ((3, 304, 12), 1), ((40, 203), 0), ((77, 64), 0), ((9, 56, 7), (0, 2))],
-        [{"fold": 1}, {"fold": 1, "splits": 3, "lanes": 2}, {"fold": 1, "slots": 1, "splits": 2}],
-    ),
-    "strided": (
-        [((5003,), 0), ((70, 33), 1), ((700, 33), 0), ((39, 11, 3), (0, 2))],
-        [{}, {"adjacent": 1, "splits": 3, "lanes": 4}, {"adjacent": 0, "splits": 2, "slots": 4}],
-    ),
-    "slabs": (
-        [((3001, 3), 1), ((700, 64), 1), ((601, 8, 2), 1), ((7, 101, 33), 1)],
-        [{}, {"lanes": 1}, {"lanes": 32}, {"tile": 32768}],
-    ),
-    "thin": ([((3001, 3), 1), ((2, 1500), 0), ((70, 19, 33), 1), ((32, 5), 0)], [{}]),
-}
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -152,3 +135,13 @@ def test_no_temporary_is_as_large_as_the_input(dim):
     seqfuse.l2_loss(x[:, 1:], dim)
     seqfuse.mse_loss(x, x[0])
     assert torch.cuda.max_memory_allocated() - before < x.nbytes / 10
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+def test_no_kernel_touches_memory_outside_its_tensors(monkeypatch):
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
+    sweep = Path(__file__).with_name("reduce_sweep.py")
+    command = ["compute-sanitizer", "--kernel-name", "kns=seqfuse", sys.executable, sweep]
+    output = subprocess.run(command, capture_output=True, text=True, timeout=600, check=True).stdout
+    assert "swept" in output
+    assert "ERROR SUMMARY: 0 errors" in output

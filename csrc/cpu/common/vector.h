@@ -113,9 +113,16 @@ SEQFUSE_INLINE V abs(V v) {
 // Lanes [first, first + count) of `v`.
 template <int first, int count, Vector V>
 SEQFUSE_INLINE Vec<Lane<V>, count> slice(V v) {
+#if __has_builtin(__builtin_shufflevector)
+  // The copy below would keep `v` in memory, also in the loop that computes it.
+  return [&]<int... lane>(std::integer_sequence<int, lane...>) {
+    return __builtin_shufflevector(v, v, (first + lane)...);
+  }(std::make_integer_sequence<int, count>{});
+#else
   Vec<Lane<V>, count> part;
   __builtin_memcpy(&part, reinterpret_cast<const Lane<V>*>(&v) + first, sizeof(part));
   return part;
+#endif
 }
 
 // Combines the upper half with the lower until one lane is left: a fixed order.

@@ -8,7 +8,8 @@ enum class Strategy : uint8_t { kRows, kColumns, kFoldedColumns, kGatheredColumn
 
 Strategy choose_strategy(const AxisProblem& problem) {
   const Axis along = problem.reduced[0], across = problem.kept[0];
-  if (along.stride == 1 && along.size >= 12) return Strategy::kRows;
+  if (along.stride == 1 && along.size >= (problem.dtype == Dtype::kFloat64 ? 6 : 12))
+    return Strategy::kRows;
   if (across.stride == 1) {
     const bool are_dense = along.stride == across.size && across.size <= kWidestFolded;
     if (are_dense && along.size >= (across.size < 16 ? 4 : 16) * folded_rows(across.size)) {
@@ -50,9 +51,11 @@ class Tiling {
         body(Tile{row * run_ + column, std::min(strip_, run_ - column), piece * piece_,
                   std::min(steps_, (piece + 1) * piece_)},
              piece);
-        if ((column += strip_) < run_) continue;
+        column += strip_;
+        if (column < run_) continue;
         column = 0;
-        if (++row * strips_ < per_piece_) continue;
+        ++row;
+        if (row * strips_ < per_piece_) continue;
         row = 0;
         ++piece;
       }
@@ -137,8 +140,8 @@ AddTile kernel_of(const AxisProblem& problem, Strategy strategy) {
 
 Tiling tiling_of(const AxisProblem& problem, Strategy strategy) {
   const Axis along = problem.reduced[0], across = problem.kept[0];
-  // What one row of a gathered tile brings to the cache is still there for the next.
-  if (strategy == Strategy::kGatheredColumns) return {problem, problem.kept.count(), kStrip / 4};
+  if (strategy == Strategy::kGatheredColumns)
+    return {problem, problem.kept.count(), kGatheredStrip};
   // Rows that are far apart share nothing, so a tile takes only as many as are worth a thread.
   const bool are_apart = strategy == Strategy::kRows && along.stride < across.stride;
   return {problem, across.size,

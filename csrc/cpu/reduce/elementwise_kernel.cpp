@@ -58,7 +58,8 @@ class Reader {
       for (int64_t done = 0;;) {
         const int64_t size = std::min(count - done, fastest.size - at.position);
         widen_run(data + at.offset, fastest.stride, size, buffer_ + done);
-        if ((done += size) == count) break;
+        done += size;
+        if (done == count) break;
         at = {indexer_.slowest == 1 ? at.offset - at.position * fastest.stride + next_row
                                     : indexer_.offset(first + done),
               0};

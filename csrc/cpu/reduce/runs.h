@@ -63,9 +63,9 @@ SEQFUSE_INLINE Widened<T> partial_of(const T* from, int64_t count) {
   const int64_t rounds = count / (4 * kStep);
   Vec<Widened<T>> partial{};
   if (rounds > 0) partial = fold_four<Reducer>(from, rounds, 4 * kStep, kStep);
-  for (int64_t i = rounds * 4 * kStep; i < count; i += kStep) {
-    partial = with_term<Reducer>(partial, load(from + i, count - i));
-  }
+  int64_t i = rounds * 4 * kStep;
+  for (; i + kStep <= count; i += kStep) partial = with_term<Reducer>(partial, load(from + i));
+  if (i < count) partial = with_term<Reducer>(partial, load(from + i, count - i));
   return join_lanes<Reducer>(partial);
 }
 
@@ -78,29 +78,31 @@ template <class Reducer, class T>
   return total;
 }
 
+// Adds a partial to `medium`, unless it is in doubt.
+template <class Reducer, class Real>
+SEQFUSE_INLINE bool keeps(bool has_partials, Real partial, double& medium) {
+  const bool is_kept = has_partials && Reducer::template trusts<Real>(partial);
+  if (is_kept) medium = Reducer::join(medium, static_cast<double>(partial));
+  return is_kept;
+}
+
 // Adds the run's partials to `medium`, and leaves each doubtful block to `add_each(from, count)`.
 template <class Reducer, class T, class AddEach>
 SEQFUSE_INLINE void add_run(bool has_partials, const T* from, int64_t count, double& medium,
                             const AddEach& add_each) {
   using Real = Widened<T>;
-  const auto keeps = [&](Real partial) {
-    const bool is_kept = has_partials && Reducer::template trusts<Real>(partial);
-    if (is_kept) medium = Reducer::join(medium, static_cast<double>(partial));
-    return is_kept;
-  };
   // Four streams come from the last-level cache half as fast again as one does.
   constexpr int64_t kShare = kBlock<Real> / 4;
   const int64_t quarter = count < 8 * kBlock<Real> ? 0 : count / kBlock<Real> * kShare;
   for (const T* at = from; at < from + quarter; at += kShare) {
-    if (keeps(join_lanes<Reducer>(
-            fold_four<Reducer>(at, kShare / kLanes<Real>, kLanes<Real>, quarter))))
-      continue;
+    const auto partial = fold_four<Reducer>(at, kShare / kLanes<Real>, kLanes<Real>, quarter);
+    if (keeps<Reducer>(has_partials, join_lanes<Reducer>(partial), medium)) continue;
     for (int stream = 0; stream < 4; ++stream) add_each(at + stream * quarter, kShare);
   }
   for (int64_t first = 4 * quarter; first < count; first += kBlock<Real>) {
     const int64_t size = std::min(kBlock<Real>, count - first);
-    prefetch(from + first, kBytesAhead);
-    if (!keeps(partial_of<Reducer>(from + first, size))) add_each(from + first, size);
+    if (!keeps<Reducer>(has_partials, partial_of<Reducer>(from + first, size), medium))
+      add_each(from + first, size);
   }
 }
 

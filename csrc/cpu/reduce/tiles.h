@@ -89,87 +89,101 @@ void add_rows(const Job& job, const Tile& tile, Totals& totals) {
   const T* first = job.at<T>(job.kept.offset(tile.first));
   T buffer[kBlock<Real>];
   job.for_each_run(tile, along == 1 ? INT64_MAX : kBlock<Real>, [&](int64_t offset, int64_t size) {
-    for (int64_t i = 0; i < tile.count; ++i) {
-      const T* row = first + offset + i * across;
+    const auto add_each = [&](int64_t i, const T* from, int64_t count) {
+      totals.set(i, with_each<Reducer>(totals.get(i), from, count));
+    };
+    const T* row = first + offset;
+    if (along == 1 && size <= kBlock<Real>) {  // a loop of its own, as rows may be very short
+      for (int64_t i = 0; i < tile.count; ++i, row += across) {
+        if (!keeps<Reducer>(has_partials, partial_of<Reducer>(row, size), totals.medium[i]))
+          add_each(i, row, size);
+      }
+      return;
+    }
+    for (int64_t i = 0; i < tile.count; ++i, row += across) {
       if (along != 1) gather(row, along, size, buffer);
       add_run<Reducer>(has_partials, along == 1 ? row : buffer, size, totals.medium[i],
-                       [&](const T* from, int64_t count) {
-                         totals.set(i, with_each<Reducer>(totals.get(i), from, count));
-                       });
+                       [&](const T* from, int64_t count) { add_each(i, from, count); });
     }
   });
 }
 
-// Up to kRowsAtOnce contiguous rows. The next such rows lie `bytes_ahead` further on.
+// `count` contiguous rows of `width` elements, `stride` apart.
 template <class T>
-struct RowBatch {
-  const T* rows[kRowsAtOnce];
-  int count;
-  int64_t width, bytes_ahead;
+struct Matrix {
+  const T* first;
+  int64_t count, width, stride;
 };
 
 template <class Reducer, class T>
-[[gnu::noinline]] void add_columns_singly(const RowBatch<T>& batch, int64_t first, Totals& totals) {
-  for (int64_t c = first; c < std::min(first + kLanes<Widened<T>>, batch.width); ++c) {
-    WideTotal total = totals.get(c);
+[[gnu::noinline]] void add_vector_singly(const T* rows, int64_t count, int64_t width,
+                                         int64_t stride, int64_t first, Totals& totals) {
+  for (int64_t c = 0; c < std::min<int64_t>(kLanes<Widened<T>>, width); ++c) {
+    WideTotal total = totals.get(first + c);
     TotalOf<Widened<T>>& own = total;
-    for (int r = 0; r < batch.count; ++r) own.template add<Reducer>(load_one(batch.rows[r] + c));
-    totals.set(c, total);
+    for (int64_t r = 0; r < count; ++r) own.template add<Reducer>(load_one(rows + r * stride + c));
+    totals.set(first + c, total);
   }
 }
 
-template <class Reducer, class T>
-[[gnu::noinline]] void add_batch(const Reduction& how, const RowBatch<T>& given, Totals& totals) {
+// Adds the first vector of columns of a few rows to the totals from `first` on.
+template <class Reducer, bool kIsWhole, class T>
+SEQFUSE_INLINE void add_vector(bool has_partials, Matrix<T> rows, int64_t bytes_ahead,
+                               int64_t first, Totals& totals) {
   using Real = Widened<T>;
   using V = Vec<Real>;
-  constexpr int kWide = kLanes<double>;
   constexpr bool kMayUnderflow = Reducer::kFold == Fold::kSquares;
-  const RowBatch<T> batch = given;  // which no store can then alias
-  const bool has_partials = is_accurate<Reducer, Real>(how);
-  for (int64_t column = 0; column < batch.width; column += kLanes<Real>) {
-    V partial{};
-    IntVec<Real> bits{};  // tell a partial of zeros from one that underflowed
-    const auto add = [&](V x) {
-      partial = with_term<Reducer>(partial, x);
-      if constexpr (kMayUnderflow) bits |= bit_cast<IntVec<Real>>(x);
-    };
-    if (batch.count == kRowsAtOnce && column + kLanes<Real> <= batch.width) {
-#pragma GCC unroll 8
-      for (const T* row : batch.rows) {
-        prefetch(row + column, batch.bytes_ahead);
-        add(load(row + column));
-      }
-    } else {
-      for (int r = 0; r < batch.count; ++r) {
-        prefetch(batch.rows[r] + column, batch.bytes_ahead);
-        add(load(batch.rows[r] + column, batch.width - column));
-      }
-    }
-    auto is_doubtful = Reducer::template trusts<Real>(partial) == 0;
-    if constexpr (kMayUnderflow)
-      is_doubtful &= (bits & std::numeric_limits<IntegerLike<Real>>::max()) != 0;
-    if (!has_partials || (!std::is_same_v<T, Float16> && any_lane(is_doubtful))) {
-      add_columns_singly<Reducer>(given, column, totals);
-      continue;
-    }
-    const auto keep = [&](double* to, auto part) {
-      store(to, Reducer::join(load(to), convert<double>(part)));
-    };
-    keep(totals.medium + column, slice<0, kWide>(partial));
-    if constexpr (kLanes < Real >> kWide)
-      keep(totals.medium + column + kWide, slice<kWide, kWide>(partial));
+  IntVec<Real> bits{};  // tell a partial of zeros from one that underflowed
+  const auto with_row = [&](V partial, const T* row) {
+    if (bytes_ahead != 0) prefetch(row, bytes_ahead);
+    const V x = kIsWhole ? load(row) : load(row, rows.width);
+    if constexpr (kMayUnderflow) bits |= bit_cast<IntVec<Real>>(x);
+    return with_term<Reducer>(partial, x);
+  };
+  V even{}, odd{};
+  const T* row = rows.first;
+  for (int64_t left = rows.count; left > 1; left -= 2, row += 2 * rows.stride) {
+    even = with_row(even, row);
+    odd = with_row(odd, row + rows.stride);
   }
+  const V partial = Reducer::join(rows.count % 2 == 0 ? even : with_row(even, row), odd);
+  auto is_doubtful = Reducer::template trusts<Real>(partial) == 0;
+  if constexpr (kMayUnderflow)
+    is_doubtful &= (bits & std::numeric_limits<IntegerLike<Real>>::max()) != 0;
+  if (!has_partials || (!std::is_same_v<T, Float16> && any_lane(is_doubtful))) {
+    return add_vector_singly<Reducer>(rows.first, rows.count, rows.width, rows.stride, first,
+                                      totals);
+  }
+  constexpr int kWide = kLanes<double>;
+  const auto keep = [&](double* to, auto part) {
+    store(to, Reducer::join(load(to), convert<double>(part)));
+  };
+  keep(totals.medium + first, slice<0, kWide>(partial));
+  if constexpr (kLanes < Real >> kWide)
+    keep(totals.medium + first + kWide, slice<kWide, kWide>(partial));
 }
 
-// Adds `count` rows of `width`, `stride` apart.
 template <class Reducer, class T>
-void add_matrix(const Reduction& how, const T* first, int64_t count, int64_t width, int64_t stride,
-                Totals& totals) {
-  RowBatch<T> batch{{}, 0, width, std::max(kRowsAtOnce * stride * int64_t{sizeof(T)}, kBytesAhead)};
-  for (int64_t row = 0; row < count; row += kRowsAtOnce) {
-    batch.count = static_cast<int>(std::min<int64_t>(kRowsAtOnce, count - row));
-    for (int r = 0; r < batch.count; ++r) batch.rows[r] = first + (row + r) * stride;
-    add_batch<Reducer>(how, batch, totals);
+[[gnu::noinline]] void add_matrix(const Reduction& how, const T* first, int64_t count,
+                                  int64_t width, int64_t stride, Totals& totals) {
+  constexpr int64_t kStep = kLanes<Widened<T>>;
+  const bool has_partials = is_accurate<Reducer, Widened<T>>(how);
+  const int64_t stride_bytes = stride * int64_t{sizeof(T)};
+  const int64_t at_once = stride_bytes <= 256 ? 4 * kRowsAtOnce : kRowsAtOnce;
+  // Rows within a page of each other look like no stream to the hardware's prefetcher.
+  const bool prefetches = stride_bytes > 64 && stride_bytes < 4096 && count > at_once;
+  const int64_t bytes_ahead = prefetches ? at_once * stride_bytes : 0;
+  for (int64_t row = 0; row < count; row += at_once) {
+    const auto from = [&](int64_t column) {
+      return Matrix<T>{first + row * stride + column, std::min(at_once, count - row),
+                       width - column, stride};
+    };
+    int64_t column = 0;
+    for (; column + kStep <= width; column += kStep) {
+      add_vector<Reducer, true>(has_partials, from(column), bytes_ahead, column, totals);
+    }
+    if (column < width)
+      add_vector<Reducer, false>(has_partials, from(column), bytes_ahead, column, totals);
   }
 }
 
@@ -206,28 +220,29 @@ void add_folded_columns(const Job& job, const Tile& tile, Totals& totals) {
   }
 }
 
+// What one row of such a tile brings to the cache is still there for the next.
+constexpr int64_t kGatheredStrip = 256;
+
 // The tile may span any kept axes.
 template <class Reducer, class T>
 void add_gathered_columns(const Job& job, const Tile& tile, Totals& totals) {
   const Axis across = job.problem.kept[0];
-  int64_t offsets[kStrip];
+  int64_t offsets[kGatheredStrip];
   for (int64_t i = 0; i < tile.count;) {
     auto [offset, position] = job.kept.locate(tile.first + i);
     for (; position < across.size && i < tile.count; ++position, offset += across.stride) {
       offsets[i++] = offset;
     }
   }
-  T buffers[kRowsAtOnce][kStrip + kLanes<T>];
-  RowBatch<T> batch{{}, 0, tile.count, 0};
+  T buffer[kRowsAtOnce * kGatheredStrip];
   for (int64_t step = tile.first_step; step < tile.last_step; step += kRowsAtOnce) {
-    batch.count = static_cast<int>(std::min<int64_t>(kRowsAtOnce, tile.last_step - step));
-    for (int r = 0; r < batch.count; ++r) {
+    const int64_t count = std::min<int64_t>(kRowsAtOnce, tile.last_step - step);
+    for (int64_t r = 0; r < count; ++r) {
       const T* row = job.at<T>(job.steps.offset(step + r));
 #pragma GCC unroll 4
-      for (int64_t i = 0; i < batch.width; ++i) buffers[r][i] = row[offsets[i]];
-      batch.rows[r] = buffers[r];
+      for (int64_t i = 0; i < tile.count; ++i) buffer[r * kGatheredStrip + i] = row[offsets[i]];
     }
-    add_batch<Reducer>(job.problem.reduction, batch, totals);
+    add_matrix<Reducer>(job.problem.reduction, buffer, count, tile.count, kGatheredStrip, totals);
   }
 }
 

@@ -39,8 +39,9 @@ Pass PassPlanner::along_steps(const Axes& slots, const Axes& steps) const {
   const bool is_long = kernel_.may_split && batches > (are_few ? 2 : 16) * kThreads;
 
   pass.lanes = ceil_power(batches, kWarp);
+  // With threads to spare, fewer lanes idle less: a quarter of them at most.
   while (pass.lanes > 1 && count * pass.lanes > full &&
-         batches < int64_t{kernel_.fewest_batches} * pass.lanes) {
+         4 * batches < int64_t{std::max(4 * kernel_.fewest_batches, 3)} * pass.lanes) {
     pass.lanes /= 2;
   }
   while (pass.lanes < (is_long ? kThreads : kernel_.most_threads) && pass.lanes < batches) {
@@ -110,7 +111,7 @@ int PassPlanner::splits(const Pass& pass, bool is_long, int fewest_batches) cons
   }
   const int64_t most = ceil_div(pass.steps.count(), int64_t{kernel_.batch} * pass.lanes);
   // Blocks that nearly fill the GPU as they are gain little, and so are split only if very long.
-  splits = std::min(splits, most / (5 * blocks >= 3 * wave ? 16 : fewest_batches));
+  splits = std::min(splits, most / (5 * blocks >= 3 * wave ? 8 : fewest_batches));
   return static_cast<int>(std::clamp<int64_t>(overrides_.value_or("splits", splits), 1,
                                               std::min<int64_t>(most, kMostSplits)));
 }

@@ -1,0 +1,32 @@
+"""Runs every reduction kernel on tensors that end where their memory ends, for a sanitizer."""
+
+import math
+
+import torch
+
+import seqfuse
+from reduce_reference import STRATEGIES, mixed_tensors
+from seqfuse import _plans
+
+
+def sweep():
+    for strategy, (problems, tunings) in STRATEGIES.items():
+        for shape, dim in problems:
+            for offset, dtype in ((0, torch.float16), (3, torch.float16), (1, torch.float64)):
+                x = torch.randn(offset + math.prod(shape), dtype=dtype).cuda()[offset:].view(shape)
+                for values in tunings:
+                    with _plans.forced("reduce", strategy, **values):
+                        seqfuse.l2_loss(x, dim)
+    many = mixed_tensors(40, "cpu", [torch.float16, torch.float32, torch.float64])
+    many = [tensor.cuda().requires_grad_() for tensor in many]
+    for columns in (1001, 1000):
+        x = torch.randn(37, columns).half().cuda().requires_grad_()
+        norms = seqfuse.sum(seqfuse.vector_norm(x, 3, 0))
+        (seqfuse.mse_loss(x, x[0]) + seqfuse.l2_loss(many) + norms).backward()
+    seqfuse.clip_grad_norm_(many, 1)
+    torch.cuda.synchronize()
+
+
+if __name__ == "__main__":
+    sweep()
+    print("swept")
