@@ -1,4 +1,4 @@
-// ctc.py's comparison from C++: seqfuse::ctc_loss against log_softmax + at::ctc_loss ,
+// ctc.py's comparison from C++: seqfuse::ctc_loss against log_softmax + at::ctc_loss,
 // forward plus backward in float32.
 #include <ATen/ATen.h>
 #include <seqfuse/ctc.h>

@@ -10,6 +10,7 @@ import pytest
 
 import ctc_sweep
 import lstm_sweep
+import reduce_sweep
 import window_sweep
 from window_support import check_conv, check_pool
 
@@ -25,6 +26,7 @@ def test_the_window_sweep_is_right(device):
     [
         *itertools.product([ctc_sweep, window_sweep], ["memcheck", "racecheck", "synccheck"]),
         *itertools.product([lstm_sweep], ["memcheck", "synccheck"]),
+        (reduce_sweep, "memcheck"),
     ],
 )
 def test_the_sweep_is_clean(sweep, tool):

@@ -1,10 +1,6 @@
 """What only the GPU's reductions have: strategies, huge inputs, graphs and streams."""
 
 import math
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -135,13 +131,3 @@ def test_no_temporary_is_as_large_as_the_input(dim):
     seqfuse.l2_loss(x[:, 1:], dim)
     seqfuse.mse_loss(x, x[0])
     assert torch.cuda.max_memory_allocated() - before < x.nbytes / 10
-
-
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-def test_no_kernel_touches_memory_outside_its_tensors(monkeypatch):
-    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
-    sweep = Path(__file__).with_name("reduce_sweep.py")
-    command = ["compute-sanitizer", "--kernel-name", "kns=seqfuse", sys.executable, sweep]
-    output = subprocess.run(command, capture_output=True, text=True, timeout=600, check=True).stdout
-    assert "swept" in output
-    assert "ERROR SUMMARY: 0 errors" in output
