@@ -22,9 +22,8 @@ constexpr int64_t kBlock = 64 * kLanes<Real>;
 constexpr int64_t kBytesAhead = 2048;
 
 SEQFUSE_INLINE void prefetch(const void* from, int64_t bytes_ahead) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie past the tensor
-  __builtin_prefetch(
-      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + bytes_ahead));
+  const uintptr_t address = reinterpret_cast<uintptr_t>(from) + bytes_ahead;  // may lie outside
+  __builtin_prefetch(reinterpret_cast<const void*>(address));  // NOLINT(performance-no-int-to-ptr)
 }
 
 template <class T>
