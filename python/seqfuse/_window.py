@@ -7,4 +7,4 @@ Size = int | Sequence[int]
 
 def as_list(size: Size) -> Sequence[int]:
     """The operators take one integer for all dimensions, or one for each, but always in a list."""
-    return size if isinstance(size, Sequence) else [size]
+    return [size] if isinstance(size, int) or not isinstance(size, Sequence) else size

@@ -16,6 +16,7 @@ void for_each_pixel(const Tile<Real>& tile, T* tensor, const ImageStrides stride
     for (int64_t x = region.columns.first; x < region.columns.end; ++x, ++pixel) {
 #pragma GCC unroll 4
       for (int v = 0; v < kBundle; ++v) {
+        if (bundle.lanes[v] == 0) break;
         body(tensor + strides.offset(bundle.sample[v], bundle.channel[v], y, x), pixel->vectors[v],
              bundle.lanes[v]);
       }
@@ -29,7 +30,7 @@ template <class T, class Real, class Body>
 void for_each_square(const Tile<Real>& tile, T* tensor, const ImageStrides& strides,
                      const Bundle& bundle, const Body body) {
   const int64_t length = tile.pitch() == strides.row ? tile.size() : tile.pitch();
-  for (int v = 0; v < kBundle; ++v) {
+  for (int v = 0; v < kBundle && bundle.lanes[v] > 0; ++v) {
     T* line = tensor + strides.offset(bundle.sample[v], bundle.channel[v], tile.region().rows.first,
                                       tile.region().columns.first);
     for (int64_t start = 0; start < tile.size(); start += length, line += strides.row) {

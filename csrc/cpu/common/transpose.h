@@ -34,11 +34,7 @@ SEQFUSE_INLINE void transpose(V (&square)[count]) {
 // As `convert`, which GCC would do lane by lane for bytes.
 template <class To, Vector V>
 SEQFUSE_INLINE Vec<To> widen_integers(V narrow) {
-#if defined(SEQFUSE_AVX512)
-  if constexpr (sizeof(Lane<V>) == 1 && sizeof(To) == 4) {
-    return bit_cast<Vec<To>>(_mm512_cvtepu8_epi32(bit_cast<__m128i>(narrow)));
-  }
-#elif defined(SEQFUSE_AVX2)
+#ifdef SEQFUSE_AVX2
   if constexpr (sizeof(Lane<V>) == 1 && sizeof(To) == 4) {
     return bit_cast<Vec<To>>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bit_cast<int64_t>(narrow))));
   }

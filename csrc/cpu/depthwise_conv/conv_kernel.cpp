@@ -1,62 +1,11 @@
 // Depthwise convolution of any shape, on tiles whose lanes are channels.
 #include "cpu/common/window_sweep.h"
+#include "cpu/depthwise_conv/arithmetic.h"
 #include "cpu/depthwise_conv/kernels.h"
 #include "cpu/depthwise_conv/tap_table.h"
 
 namespace seqfuse::cpu::depthwise_conv {
 namespace {
-
-// Results that share each weight: as many as the registers hold.
-constexpr int kRun = kIsa == Isa::kAvx512 ? 4 : 2;
-
-// result = start + the sum of weight * source, where the start is a bias, zero or the result.
-template <class T, class Real>
-struct Accumulate {
-  using State = Vec<Real>;
-
-  PlaneView<T, Real> result;
-  PlaneView<const T, Real> source;
-  const TilePixel<Real>* weights;  // by tap
-  const TilePixel<Real>* bias;     // or null, to add to the result
-
-  SEQFUSE_INLINE State start(int64_t at, int64_t /*tap*/, int v) const {
-    return bias != nullptr ? bias->vectors[v] : result.read(at, v);
-  }
-  SEQFUSE_INLINE void add(State& sum, int64_t at, int64_t tap, int v) const {
-    sum += weights[tap].vectors[v] * source.read(at, v);
-  }
-  SEQFUSE_INLINE void finish(const State& sum, int64_t at, int v) const {
-    result.write(at, v, sum);
-  }
-};
-
-// Elements of a view: the first, and how far apart the ones of a row, and the rows, are.
-struct Walk {
-  int64_t at, step, next_row;
-};
-
-// For each of `rows` <= kRows rows of dy, adds its dot product with one row of x to a total. The
-// totals are `next_total` apart.
-template <int kRows, class T, class Real>
-SEQFUSE_INLINE void add_dots(TilePixel<Real>* totals, int64_t next_total, int64_t rows,
-                             int64_t count, const PlaneView<const T, Real>& x, Walk x_walk,
-                             const PlaneView<const T, Real>& dy, Walk dy_walk) {
-  if constexpr (kRows > 1) {
-    if (rows < kRows)
-      return add_dots<kRows - 1>(totals, next_total, rows, count, x, x_walk, dy, dy_walk);
-  }
-  Vec<Real> sums[kRows * kBundle] = {};
-  for (; count > 0; --count, x_walk.at += x_walk.step, dy_walk.at += dy_walk.step) {
-#pragma GCC unroll 16
-    for (int i = 0; i < kRows * kBundle; ++i) {
-      const int v = i / kRows;
-      sums[i] += x.read(x_walk.at, v) * dy.read(dy_walk.at + i % kRows * dy_walk.next_row, v);
-    }
-  }
-#pragma GCC unroll 16
-  for (int i = 0; i < kRows * kBundle; ++i)
-    totals[i % kRows * next_total].vectors[i / kRows] += sums[i];
-}
 
 // One thread's tiles.
 template <class Real>
@@ -69,6 +18,7 @@ class Worker {
       : job_(job),
         table_(table),
         sweep_(job.problem, direction),
+        in_place_(works_in_place(job.problem)),
         input_strides_(job.problem.input_strides()),
         copy_strides_(job.problem.output_strides()),
         copy_bytes_(copy_strides_.channel * size_of(job.problem.dtype)),
@@ -80,7 +30,7 @@ class Worker {
     const Dtype dtype = job_.problem.dtype;
     const Bundle bundle = sweep_.bundle(item);
     const Region own = sweep_.results(item);
-    if (works_in_place<Real>(job_.problem, bundle)) {
+    if (in_place_) {
       return with_dtype_of<Real>(dtype, [&]<class T>() {
         convolve(bundle, 0, own, View<T>::of(static_cast<T*>(job_.output), copy_strides_, bundle),
                  View<const T>::of(static_cast<const T*>(job_.input), input_strides_, bundle),
@@ -110,7 +60,7 @@ class Worker {
       if (job_.grad_input != nullptr)
         convolve(bundle, copy, own, dx, dy, copy == 0 ? &zero : nullptr);
     };
-    if (works_in_place<Real>(job_.problem, bundle)) {
+    if (in_place_) {
       return with_dtype_of<Real>(dtype, [&]<class T>() {
         take_copy(0, View<const T>::of(static_cast<const T*>(job_.input), input_strides_, bundle),
                   View<const T>::of(static_cast<const T*>(job_.grad_output), copy_strides_, bundle),
@@ -133,71 +83,47 @@ class Worker {
   }
 
  private:
+  // `bias` is as in Accumulate.
   template <class T>
-  void convolve(const Bundle& bundle, int64_t copy, const Region& own, View<T> result,
-                View<const T> source, const TilePixel<Real>* bias) {
+  void convolve(const Bundle& bundle, int64_t copy, const Region& own, View<T> results,
+                View<const T> sources, const TilePixel<Real>* bias) {
+    constexpr int kChains = kIsa == Isa::kAvx512 ? 16 : 8;  // as many as the registers hold
     for (int v = 0; v < kBundle; ++v) {
       const Vec<Real>* line = table_.line(bundle.channel[v], copy);
       for (TilePixel<Real>& tap : taps_) tap.vectors[v] = *line++;
     }
-    sweep_.template fold<kRun>(own, result.grid, source.grid,
-                               Accumulate<T, Real>{result, source, taps_.data(), bias});
+    const auto slice = [&]<int kVectors>(int v, const PlaneView<T, Real, kVectors>& result,
+                                         const PlaneView<const T, Real, kVectors>& source) {
+      const Accumulate<T, Real, kVectors> sums{result, source, taps_[0].vectors + v,
+                                               bias != nullptr ? bias->vectors + v : nullptr};
+      sweep_.template fold<kChains, kVectors>(own, result.grid, source.grid, sums);
+    };
+    for_each_slice<Real>(bundle, !in_place_, slice, results, sources);
   }
 
   // A region's sums join the running ones only when complete, which keeps rounding errors small.
   template <class T>
-  void add_sums(const Bundle& bundle, int64_t copy, const Region& own, View<const T> x,
-                View<const T> dy, TapTable<Real>& sums) {
+  void add_sums(const Bundle& bundle, int64_t copy, const Region& own, View<const T> inputs,
+                View<const T> gradients, TapTable<Real>& sums) {
     std::fill(taps_.begin(), taps_.end(), TilePixel<Real>{});
-    if (job_.grad_weight != nullptr) sum_weight_gradient(own, x, dy);
-    const Interval rows = sweep_.rows().owned_windows(own.rows);
-    const Interval columns = sweep_.columns().owned_windows(own.columns);
-    for (int64_t y = rows.first; y < rows.end && job_.grad_bias != nullptr; ++y) {
-      Vec<Real> row_sums[kBundle] = {};
-      for (int64_t column = columns.first; column < columns.end; ++column) {
-#pragma GCC unroll 4
-        for (int v = 0; v < kBundle; ++v) row_sums[v] += dy.read(dy.grid.at(y, column), v);
-      }
-#pragma GCC unroll 4
-      for (int v = 0; v < kBundle; ++v) taps_.back().vectors[v] += row_sums[v];
-    }
+    const Region windows{sweep_.rows().owned_windows(own.rows),
+                         sweep_.columns().owned_windows(own.columns)};
+    const auto slice = [&](int v, const auto& x, const auto& dy) {
+      if (job_.grad_weight != nullptr)
+        add_weight_sums(sweep_.rows(), job_.problem.columns, own, x, dy, taps_[0].vectors + v);
+      if (job_.grad_bias != nullptr) add_bias_sums(windows, dy, taps_.back().vectors + v);
+    };
+    for_each_slice<Real>(bundle, !in_place_, slice, inputs, gradients);
     for (int v = 0; v < kBundle && bundle.lanes[v] > 0; ++v) {
       Vec<Real>* line = sums.line(bundle.channel[v], copy);
       for (const TilePixel<Real>& tap : taps_) *line++ += tap.vectors[v];
     }
   }
 
-  // Over the region's inputs, in pieces of a row that stay in L1 while every tap passes over them.
-  template <class T>
-  void sum_weight_gradient(const Region& own, View<const T> x, View<const T> dy) {
-    constexpr int64_t kPiece = (8 << 10) / sizeof(TilePixel<Real>);
-    const Window& columns = job_.problem.columns;
-    const SweepAxis& rows = sweep_.rows();
-    constexpr int kRows = 3;  // that share each load of x
-    for (int64_t y = own.rows.first; y < own.rows.end; ++y) {
-      const Terms down = rows.terms_of(y);
-      for (int64_t left = own.columns.first; left < own.columns.end; left += kPiece) {
-        const int64_t right = std::min(left + kPiece, own.columns.end);
-        for (int tap = 0; tap < columns.kernel; ++tap) {
-          const Interval windows{columns.first_window_from(left, tap),
-                                 columns.first_window_from(right, tap)};
-          const Walk x_walk{x.grid.at(y, columns.position(windows.first, tap)),
-                            columns.stride * x.grid.column, 0};
-          for (int64_t row = 0; row < down.count; row += kRows) {
-            const Walk dy_walk{dy.grid.at(down.source + row * rows.source_step(), windows.first),
-                               dy.grid.column, rows.source_step() * dy.grid.row};
-            add_dots<kRows>(&taps_[(down.tap + row * rows.tap_step()) * columns.kernel + tap],
-                            rows.tap_step() * columns.kernel, down.count - row, windows.size(), x,
-                            x_walk, dy, dy_walk);
-          }
-        }
-      }
-    }
-  }
-
   const Job& job_;
   TapTable<Real>& table_;
   Sweep<Real> sweep_;
+  bool in_place_;
   // Output number m of every input channel is an image of its own, m * copy_bytes_ on.
   ImageStrides input_strides_, copy_strides_;
   int64_t copy_bytes_;

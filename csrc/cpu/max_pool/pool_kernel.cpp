@@ -5,23 +5,23 @@
 namespace seqfuse::cpu::max_pool {
 namespace {
 
-constexpr int kRun = kIsa == Isa::kAvx512 ? 2 : 1;  // as many results as the registers hold
+constexpr int kChains = kIsa == Isa::kAvx512 ? 8 : 4;  // as many as the registers hold
 
 template <class Real>
 SEQFUSE_INLINE IntVec<Real> position_lanes(int64_t tap) {
   return splat(static_cast<IntegerLike<Real>>(tap));
 }
 
-template <class T, class Position, class Real>
+template <class T, class Position, class Real, int kVectors>
 struct TakeMaximum {
   struct State {
     Vec<Real> value;
     IntVec<Real> position;
   };
 
-  PlaneView<T, Real> outputs;
-  PlaneView<Position, Real> positions;  // on the outputs' grid, or null
-  PlaneView<const T, Real> inputs;
+  PlaneView<T, Real, kVectors> outputs;
+  PlaneView<Position, Real, kVectors> positions;  // on the outputs' grid, or null
+  PlaneView<const T, Real, kVectors> inputs;
 
   SEQFUSE_INLINE State start(int64_t /*at*/, int64_t tap, int /*v*/) const {
     return {splat(-std::numeric_limits<Real>::infinity()), position_lanes<Real>(tap)};
@@ -39,13 +39,13 @@ struct TakeMaximum {
 };
 
 // An input's gradient is that of the windows it won.
-template <class T, class Position, class Real>
+template <class T, class Position, class Real, int kVectors>
 struct CollectGradient {
   using State = Vec<Real>;
 
-  PlaneView<T, Real> grad_inputs;
-  PlaneView<Position, Real> positions;
-  PlaneView<const T, Real> grad_outputs;
+  PlaneView<T, Real, kVectors> grad_inputs;
+  PlaneView<Position, Real, kVectors> positions;
+  PlaneView<const T, Real, kVectors> grad_outputs;
 
   SEQFUSE_INLINE State start(int64_t /*at*/, int64_t /*tap*/, int /*v*/) const { return State{}; }
   SEQFUSE_INLINE void add(State& sum, int64_t at, int64_t tap, int v) const {
@@ -71,10 +71,12 @@ class Worker {
   void run(int64_t item) {
     const Bundle bundle = sweep_.bundle(item);
     const Region own = sweep_.results(item);
-    if (job_.indices != nullptr || !works_in_place<Real>(job_.problem, bundle))
+    if (job_.indices != nullptr || !works_in_place(job_.problem) ||
+        !position_fits_byte(job_.problem.taps()))
       return run_on_tiles(bundle, own);
     with_dtype_of<Real>(job_.problem.dtype, [&]<class T>() {
-      pool(own, PlaneView<T, Real>::of(static_cast<T*>(job_.result), result_strides_, bundle),
+      pool(bundle, /*is_tile=*/false, own,
+           PlaneView<T, Real>::of(static_cast<T*>(job_.result), result_strides_, bundle),
            PlaneView<uint8_t, Real>::of(static_cast<uint8_t*>(job_.positions), output_strides_,
                                         bundle),
            PlaneView<const T, Real>::of(static_cast<const T*>(job_.source), source_strides_,
@@ -83,16 +85,21 @@ class Worker {
   }
 
  private:
-  template <class T, class Position>
-  void pool(const Region& own, PlaneView<T, Real> result, PlaneView<Position, Real> positions,
-            PlaneView<const T, Real> source) {
-    if (job_.is_forward) {
-      sweep_.template fold<kRun>(own, result.grid, source.grid,
-                                 TakeMaximum<T, Position, Real>{result, positions, source});
-    } else {
-      sweep_.template fold<kRun>(own, result.grid, source.grid,
-                                 CollectGradient<T, Position, Real>{result, positions, source});
-    }
+  template <class... Views>
+  void pool(const Bundle& bundle, bool is_tile, const Region& own, const Views&... views) {
+    const auto slice = [&]<class T, class Position, int kVectors>(
+                           int /*first*/, const PlaneView<T, Real, kVectors>& result,
+                           const PlaneView<Position, Real, kVectors>& positions,
+                           const PlaneView<const T, Real, kVectors>& source) {
+      const auto fold = [&](const auto& operation) {
+        sweep_.template fold<kVectors == 1 ? 4 : kChains, kVectors>(own, result.grid, source.grid,
+                                                                    operation);
+      };
+      job_.is_forward
+          ? fold(TakeMaximum<T, Position, Real, kVectors>{result, positions, source})
+          : fold(CollectGradient<T, Position, Real, kVectors>{result, positions, source});
+    };
+    for_each_slice<Real>(bundle, is_tile, slice, views...);
   }
 
   void run_on_tiles(const Bundle& bundle, const Region& own) {
@@ -103,8 +110,8 @@ class Worker {
     source_.load(job_.problem.dtype, job_.source, source_strides_, bundle);
     if (!job_.is_forward)
       positions_.load_positions(has_bytes, job_.positions, output_strides_, bundle);
-    pool(own, result_.view(), positions_.template view<IntegerLike<Real>>(),
-         source_.template view<const Real>());
+    pool(bundle, /*is_tile=*/true, own, result_.view(),
+         positions_.template view<IntegerLike<Real>>(), source_.template view<const Real>());
     result_.store(job_.problem.dtype, job_.result, result_strides_, bundle);
     if (job_.is_forward && job_.positions != nullptr) {
       positions_.store_positions(has_bytes, job_.positions, output_strides_, bundle);
@@ -116,7 +123,7 @@ class Worker {
     const Window &rows = job_.problem.rows, &columns = job_.problem.columns;
     const Divisor kernel_width(columns.kernel);
     const auto positions = positions_.view();
-    for (int v = 0; v < kBundle; ++v) {
+    for (int v = 0; v < kBundle && bundle.lanes[v] > 0; ++v) {
       for (int64_t y = own.rows.first; y < own.rows.end; ++y) {
         for (int64_t x = own.columns.first; x < own.columns.end; ++x) {
           const auto taps = bit_cast<IntVec<Real>>(positions.read(positions.grid.at(y, x), v));
