@@ -1,6 +1,8 @@
-"""Depthwise convolution, forward plus all three gradients, against F.conv1d and F.conv2d.
+"""Depthwise convolution, forward plus all gradients, against F.conv1d and F.conv2d.
 
-A shape with H = 0 is 1-d. The padding keeps the size, apart from the stride.
+A shape with H = 0 is 1-d. The padding keeps the size, apart from the stride. There is no bias
+unless asked for, which is the peer at its best: cuDNN adds one, and sums its gradient, in passes of
+their own.
 """
 
 import random
@@ -50,7 +52,9 @@ def draw(generator: random.Random, most_elements: int) -> Shape:
     return (*size, kernel, stride, *(generator.choice([1, 1, 1, 1, 1, most]) for most in (3, 2)))
 
 
-def make_steps(size: Shape, shape: Shape, like: Tensor, layout: str) -> tuple[Step, Step, Step]:
+def make_steps(
+    size: Shape, shape: Shape, like: Tensor, layout: str, has_bias: bool
+) -> tuple[Step, Step, Step]:
     """Ours, the peer's, and the peer's in float64, on the same values."""
     kernel, stride, dilation, multiplier = shape[4:]
     dims, channels = len(size) - 2, size[1] * multiplier
@@ -59,7 +63,8 @@ def make_steps(size: Shape, shape: Shape, like: Tensor, layout: str) -> tuple[St
     stock = partial(F.conv1d if dims == 1 else F.conv2d, groups=size[1], **settings)
     input = random_input(size, like.dtype, like.device, layout)
     leaves = [input, like.new_empty(channels, 1, *[kernel] * dims).normal_()]
-    leaves.append(like.new_empty(channels).normal_())
+    if has_bias:
+        leaves.append(like.new_empty(channels).normal_())
 
     def step(function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Step:
         # Each side gets the upstream gradient in the layout of its own output.
@@ -76,7 +81,7 @@ def make_steps(size: Shape, shape: Shape, like: Tensor, layout: str) -> tuple[St
 def measure(options: Options, name: str, shape: Shape, dtype: str, layout: str) -> Row:
     like = torch.empty(0, dtype=DTYPES[dtype], device=options.device)
     size = input_size(shape, options.device, name in SHAPES)
-    ours, peer, exact = make_steps(size, shape, like, layout)
+    ours, peer, exact = make_steps(size, shape, like, layout, options.bias)
     timer, details = options.timer, {}
     details["error"] = max(map(relative_error, ours(), exact()))
     if options.device.type == "cuda":
@@ -93,6 +98,7 @@ def measure(options: Options, name: str, shape: Shape, dtype: str, layout: str) 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argument_parser(__doc__, FIELDS)
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
+    parser.add_argument("--bias", action="store_true")
     options = parse_options(parser, argv)
     on_gpu = options.device.type == "cuda"
     shapes = options.shapes(SHAPES, partial(draw, most_elements=2**26 if on_gpu else 2**21))
