@@ -35,7 +35,7 @@ TEST(DepthwiseConvPlan, TakesTheTunedKernelsWhereTheyApply) {
 }
 
 TEST(DepthwiseConvPlan, FitsASmallDevice) {
-  std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp,bugprone-random-generator-seed)
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   const auto draw = [&](int64_t least, int64_t most) {
     return std::uniform_int_distribution<int64_t>(least, most)(random);
   };
@@ -52,7 +52,7 @@ TEST(DepthwiseConvPlan, FitsASmallDevice) {
     const Plan plan = depthwise_conv::make_plan(request);
     SCOPED_TRACE(request.problem.describe() + ": " + plan.describe());
     ASSERT_GE(plan.sum_parts, 1);
-    ASSERT_LE(plan.team.slots * plan.team.workers, depthwise_conv::Team::kThreads);
+    ASSERT_LE(plan.team.slots * plan.team.workers, plan.shape.max_threads());
     ASSERT_LE(plan.tiles.shared_bytes, request.device.shared_bytes_per_block);
     ASSERT_LE(plan.matrix.shared_bytes(), request.device.shared_bytes_per_block);
   }

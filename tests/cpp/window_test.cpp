@@ -11,7 +11,7 @@ namespace seqfuse {
 namespace {
 
 TEST(Divisor, IsExactUpToTheLargestDividend) {
-  std::mt19937_64 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp,bugprone-random-generator-seed)
+  std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed)
   for (int trial = 0; trial < 20000; ++trial) {
     const auto value = static_cast<int64_t>((random() >> (2 + trial % 62)) + 1);
     const int64_t largest = std::numeric_limits<int64_t>::max();
@@ -51,7 +51,7 @@ void expect_readers_by_enumeration(const Window& axis, int64_t element) {
 }
 
 TEST(Window, FindsWhatEnumerationFinds) {
-  std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp,bugprone-random-generator-seed)
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   const auto draw = [&](int64_t least, int64_t most) {
     return std::uniform_int_distribution<int64_t>(least, most)(random);
   };

@@ -24,7 +24,11 @@ def check_forced(strategy, values, *arguments, **settings):
 def test_each_rolling_kernel(dtype, layout):
     kernels = [3] if dtype == torch.double else [3, 5, 7]
     for kernel, stride, width in product(kernels, [1, 2], [0, 14, 16]):
-        values = {"access": width, "share": 4 + width}  # an access of 0 is scalar
+        values = {
+            "access": width,
+            "share": 4 + width,
+            "wide": width == 16,
+        }  # an access of 0 is scalar
         settings = {"stride": stride, "padding": kernel // 2}
         shape = (40, 6, 11, width or 16)
         check_forced("rolling", values, shape, (kernel, kernel), dtype, "cuda", layout, **settings)

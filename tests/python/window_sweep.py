@@ -8,11 +8,11 @@ from seqfuse import _plans
 from window_support import LAYOUTS, our_conv, our_pool
 
 
-def sweep(device, conv, pool):
+def sweep(device, conv, pool, widths=range(1, 71)):
     """`conv` and `pool` take the arguments of `check_conv` and `check_pool`."""
     channels = cycle([1, 3, 7, 8, 17, 31, 33, 34, 65])
     dtypes = cycle([torch.half, torch.float, torch.bfloat16, torch.half, torch.double])
-    for width, layout in product(range(1, 71), LAYOUTS):
+    for width, layout in product(widths, LAYOUTS):
         count, dtype, stride = next(channels), next(dtypes), 2 if width % 3 == 1 else 1
         square = [3, 5, 7, 3][width // 4 % 4]
         for strategy, kernel in [
@@ -21,7 +21,7 @@ def sweep(device, conv, pool):
             ("general", (2, 4)),
         ]:
             shape = (3, count, *[4] * (len(kernel) - 1), width)
-            with _plans.forced("depthwise_conv", strategy, parts=2, share=3):
+            with _plans.forced("depthwise_conv", strategy, parts=2, share=3, wide=width % 2):
                 conv(shape, kernel, dtype, device, layout, stride=stride, padding=kernel[-1] // 2)
         with _plans.forced("depthwise_conv", "matrix", parts=2):
             shape = (3, count if layout == "contiguous" else 8 * count, width)

@@ -14,6 +14,7 @@ __global__ void __launch_bounds__(Team::kThreads)
                         Divisor by_columns) {
   using Real = Accumulator<T>;
 
+  constexpr int kSumPitch = Team::kThreads + 1;
   __shared__ Real shared[(kPatch + 1) * kSumPitch];
   const WindowProblem& problem = job.problem;
   const Window &rows = problem.rows, &columns = problem.columns;
@@ -75,7 +76,7 @@ __global__ void __launch_bounds__(Team::kThreads)
     }
   }
 
-  sum_over_workers<kPatch + 1>(team, sums, shared, [&](int slot, int i, Real sum) {
+  sum_over_workers<kPatch + 1, kSumPitch>(team, sums, shared, [&](int slot, int i, Real sum) {
     const int down = i % kChunkTaps, right = i / kChunkTaps;
     if (me.first_slot + slot >= problem.output_channels()) return;
     if (i == kPatch ? patch != 0 : down >= patch_rows || right >= patch_columns) return;

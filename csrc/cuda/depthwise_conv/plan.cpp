@@ -45,8 +45,8 @@ double locality(int64_t bytes, int64_t pixel_bytes, bool is_memory_bound) {
 
 }  // namespace
 
-Team choose_team(const Request& request, int channels_per_slot, int64_t items,
-                 bool is_memory_bound) {
+Team choose_team(const Request& request, int channels_per_slot, int64_t items, bool is_memory_bound,
+                 int threads) {
   const bool channels_last = request.problem.output_channels_last;
   const int64_t all_slots = request.problem.output_channels() / channels_per_slot;
   const int64_t slot_bytes = int64_t{channels_per_slot} * size_of(request.problem.dtype);
@@ -55,11 +55,11 @@ Team choose_team(const Request& request, int channels_per_slot, int64_t items,
       1.025;  // that more slots must bring: few mean few weights and sums a block
   Team best;
   double best_score = -1;
-  for (int slots = 1; slots <= std::min<int64_t>(all_slots, Team::kThreads); ++slots) {
+  for (int slots = 1; slots <= std::min<int64_t>(all_slots, threads); ++slots) {
     const bool is_candidate =
         !channels_last || slots == all_slots || (slots * slot_bytes & 15) == 0;
     if (forced > 0 && forced <= all_slots ? slots != forced : !is_candidate) continue;
-    const Team team{slots, static_cast<int>(std::min<int64_t>(Team::kThreads / slots, items)),
+    const Team team{slots, static_cast<int>(std::min<int64_t>(threads / slots, items)),
                     ceil_div(all_slots, slots), 1, channels_last};
 
     const int64_t lanes =

@@ -20,7 +20,7 @@ enum class Pass : uint8_t { kForward, kBackward };
 // How blocks share the work. A block has `slots` x `workers` threads, and a slot is one or two
 // channels. The workers of `parts` blocks take a channel's work items in turn.
 struct Team {
-  static constexpr int kThreads = 128;  // at most
+  static constexpr int kThreads = 128;  // at most, apart from the wide blocks of RollingShape
 
   int slots = 1;
   int workers = 1;
@@ -59,6 +59,12 @@ struct RollingShape {
   constexpr int cells() const {
     if (pass == Pass::kBackward) return 4 / stride;
     return kernel > 3 && stride == 1 && access == Access::kScalar ? 7 : 4;
+  }
+
+  // Blocks drift apart, so only wide ones read and write long runs of memory. On an H100, a 3 x 3
+  // kernel on 144 float16 channels took 257 us with blocks of 120 threads and 233 us with 504.
+  constexpr int max_threads() const {
+    return access == Access::kChannelPair ? 512 : Team::kThreads;
   }
 
   // The most that a multiprocessor holds without spilling registers.
@@ -154,8 +160,8 @@ Plan make_plan(const Request& request);
 std::optional<Plan> plan_matrix(const Request& request);
 std::optional<Plan> plan_lines(const Request& request);
 std::optional<Plan> plan_rolling(const Request& request);
-Team choose_team(const Request& request, int channels_per_slot, int64_t items,
-                 bool is_memory_bound);
+Team choose_team(const Request& request, int channels_per_slot, int64_t items, bool is_memory_bound,
+                 int threads = Team::kThreads);
 Cut cut_cells(int64_t first, int64_t end, int64_t length, int dilation);
 bool has_small_coordinates(const WindowProblem& problem);
 

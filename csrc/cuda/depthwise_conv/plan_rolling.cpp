@@ -47,6 +47,21 @@ Cut cut_axis(const Window& axis, Pass pass, std::optional<int64_t> length) {
                    axis.dilation);
 }
 
+// Bound by memory, short blocks that all start at the same rows are better: they stay in step, and
+// so share cache lines. But a block takes as long alone as among others, so no wave may be thin.
+int64_t short_share(const Plan& plan, int64_t all, int64_t resident) {
+  const Team& team = plan.team;
+  const bool is_forward = plan.shape.pass == Pass::kForward;
+  int64_t band = is_forward ? 14 : 28;
+  if (team.slots * team.workers > Team::kThreads || (!is_forward && plan.shape.channels() == 2))
+    band = 56;
+  const int64_t rows = plan.rows.length;
+  const int64_t share = rows >= band ? ceil_div(rows, ceil_div(rows, band)) : band / rows * rows;
+  const int64_t blocks = ceil_div(all, share) * team.groups, full_waves = blocks / resident;
+  if (full_waves == 0 || 100 * blocks >= 87 * round_up(blocks, resident)) return share;
+  return ceil_div(all, std::max<int64_t>(1, full_waves * resident / team.groups));
+}
+
 // Each part takes so many of the `turns` x `rows` that a team's workers have to walk. Every cut
 // costs the rows around it again, and every part about three steps for its weights and sums.
 int64_t choose_share(const Request& request, const Plan& plan, int64_t turns) {
@@ -73,13 +88,7 @@ int64_t choose_share(const Request& request, const Plan& plan, int64_t turns) {
       }
     }
   }
-  // Bound by memory, short blocks are better: they stay in step, and so share cache lines. Their
-  // last wave must be full, because a block takes as long alone as among others.
-  const int64_t band = shape.pass == Pass::kForward ? 14 : 28;
-  const int64_t waves =
-      request.overrides.value_or("waves", ceil_div(all * plan.team.groups, band * resident));
-  if (shape.kernel == 3 && best > band)
-    best = ceil_div(all, std::max<int64_t>(1, waves * resident / plan.team.groups));
+  if (shape.kernel == 3) best = std::min(best, short_share(plan, all, resident));
   return std::clamp<int64_t>(request.overrides.value_or("share", best), 1, all);
 }
 
@@ -97,14 +106,19 @@ std::optional<Plan> plan_rolling(const Request& request) {
   plan.shape.access = choose_access(request, plan.shape);
   plan.rows = cut_axis(rows, request.pass, std::nullopt);
   plan.columns = cut_axis(problem.columns, request.pass, plan.shape.cells());
+  const bool is_large = problem.batch * problem.input_strides().sample >= 16 << 20;
+  const bool is_wide = request.overrides.value_or("wide", is_large ? 1 : 0) != 0;
+  const int threads = is_wide ? plan.shape.max_threads() : Team::kThreads;
   // Further ahead, lines are evicted before their use.
-  const int ahead = 1;
+  const int ahead =
+      threads > Team::kThreads && request.pass == Pass::kForward ? 2 / rows.stride : 1;
   plan.prefetch =
       static_cast<int>(std::min<int64_t>(request.overrides.value_or("prefetch", ahead), 6));
 
   const int64_t strips = int64_t{plan.rows.pieces} * plan.columns.pieces;  // of a plane
   if (strips > (1 << 30) / problem.batch / plan.rows.length) return std::nullopt;
-  plan.team = choose_team(request, plan.shape.channels(), problem.batch * strips, rows.kernel == 3);
+  plan.team = choose_team(request, plan.shape.channels(), problem.batch * strips, rows.kernel == 3,
+                          threads);
   const int64_t turns = ceil_div(problem.batch * strips, plan.team.workers);
   plan.share = static_cast<int>(choose_share(request, plan, turns));
   plan.sum_parts = plan.team.parts = ceil_div(turns * plan.rows.length, plan.share);

@@ -126,6 +126,7 @@ __global__ void __launch_bounds__(
   using Thread = BackwardStrip<T, K, S, kAccess>;
   using Real = Accumulator<T>;
   constexpr int kCount = Thread::kChannels * Thread::kSums;
+  constexpr int kSumPitch = Thread::kShape.max_threads() + 1;
   __shared__ Real shared[kCount * kSumPitch];
   const Member me(job.plan.team, blockIdx.x);
   const int64_t channel = (me.first_slot + me.slot) * Thread::kChannels;
@@ -137,10 +138,12 @@ __global__ void __launch_bounds__(
   if (!job.sums) return;
 
   const int64_t all = job.problem.output_channels() * Thread::kSums;
-  sum_over_workers<kCount>(job.plan.team, thread.sums[0], shared, [&](int slot, int i, Real sum) {
-    const int64_t index = (me.first_slot + slot) * kCount + i;
-    if (index < all) static_cast<Real*>(job.sums)[me.part * all + index] = sum;
-  });
+  sum_over_workers<kCount, kSumPitch>(job.plan.team, thread.sums[0], shared,
+                                      [&](int slot, int i, Real sum) {
+                                        const int64_t index = (me.first_slot + slot) * kCount + i;
+                                        if (index < all)
+                                          static_cast<Real*>(job.sums)[me.part * all + index] = sum;
+                                      });
 }
 
 struct BackwardKernels {

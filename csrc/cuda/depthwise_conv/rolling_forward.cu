@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(
     rolling_forward_kernel(const __grid_constant__ RollingJob job) {
   using Thread = ForwardStrip<T, K, S, kAccess>;
   using Real = Accumulator<T>;
-  __shared__ Real shared[Team::kThreads * Thread::kChannels * K * K];
+  __shared__ Real shared[Thread::kShape.max_threads() * Thread::kChannels * K * K];
   const Member me(job.plan.team, blockIdx.x);
   const int64_t channel = (me.first_slot + me.slot) * Thread::kChannels;
   const bool has_bias = job.bias && channel < job.problem.output_channels();

@@ -23,12 +23,11 @@ inline Launch team_launch(const Team& team, int64_t copies, cudaStream_t stream)
           stream};
 }
 
-constexpr int kSumPitch = Team::kThreads + 1;  // odd, to spread a column over the banks
-
 // Adds each of every thread's kCount values over the workers of its slot, in a fixed order, and
 // calls `write(slot, index, sum)` once for each. The whole block calls it. `shared` has
-// kCount * kSumPitch elements, and may be in use until then.
-template <int kCount, class Real, class Write>
+// kCount * kSumPitch elements, and may be in use until then. The pitch covers the block, and is odd
+// to spread a column over the banks.
+template <int kCount, int kSumPitch, class Real, class Write>
 __device__ void sum_over_workers(const Team& team, const Real* values, Real* shared,
                                  const Write& write) {
   __syncthreads();
