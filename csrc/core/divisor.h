@@ -24,7 +24,7 @@ class Divisor {
 #ifdef __CUDA_ARCH__
     return static_cast<int64_t>(__umul64hi(doubled, multiplier_) >> shift_);
 #else
-    return static_cast<int64_t>((__uint128_t{doubled} * multiplier_) >> 64) >> shift_;
+    return static_cast<int64_t>((__uint128_t{doubled} * multiplier_) >> (64 + shift_));
 #endif
   }
 
