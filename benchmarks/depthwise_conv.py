@@ -8,6 +8,7 @@ their own.
 import random
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -58,7 +59,11 @@ def make_steps(
     """Ours, the peer's, and the peer's in float64, on the same values."""
     kernel, stride, dilation, multiplier = shape[4:]
     dims, channels = len(size) - 2, size[1] * multiplier
-    settings = {"stride": stride, "padding": dilation * (kernel // 2), "dilation": dilation}
+    settings: dict[str, Any] = {
+        "stride": stride,
+        "padding": dilation * (kernel // 2),
+        "dilation": dilation,
+    }
     ours = partial(seqfuse.depthwise_conv1d if dims == 1 else seqfuse.depthwise_conv2d, **settings)
     stock = partial(F.conv1d if dims == 1 else F.conv2d, groups=size[1], **settings)
     input = random_input(size, like.dtype, like.device, layout)

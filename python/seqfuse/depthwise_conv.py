@@ -1,5 +1,6 @@
 """Depthwise convolutions: each output channel reads one input channel."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ def _convolve(
     dilation: Size,
     channels_last: bool | None = None,
 ) -> Tensor:
+    sides: Sequence[int] | None
     if not isinstance(padding, str):
         sides = as_list(padding)
     elif padding in ("same", "valid"):
