@@ -17,7 +17,8 @@ double median_milliseconds(const std::function<void()>& step) {
   for (double& time : times) {
     const auto start = std::chrono::steady_clock::now();
     step();
-    time = std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
+    time =
+        std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
   }
   std::ranges::sort(times);
   return times[times.size() / 2];

@@ -117,7 +117,8 @@ SEQFUSE_INLINE Vec<Lane<V>, count> slice(V v) {
   // The copy below would keep `v` in memory, also in the loop that computes it.
   return [&]<int... lane>(std::integer_sequence<int, lane...>) {
     return __builtin_shufflevector(v, v, (first + lane)...);
-  }(std::make_integer_sequence<int, count>{});
+  }
+  (std::make_integer_sequence<int, count>{});
 #else
   Vec<Lane<V>, count> part;
   __builtin_memcpy(&part, reinterpret_cast<const Lane<V>*>(&v) + first, sizeof(part));

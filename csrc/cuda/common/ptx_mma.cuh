@@ -51,16 +51,16 @@ __device__ void mma_16x8x16([[maybe_unused]] float (&d)[4], [[maybe_unused]] con
 #endif
 }
 
-// Four 8 x 8 matrices of 16-bit elements from shared memory, by a whole warp. Lane 8 i + r points at
-// row r of matrix i, 16 aligned bytes. words[i] gets row lane / 4, columns 2 * (lane % 4) and the
-// next, of that matrix or of its transpose.
+// Four 8 x 8 matrices of 16-bit elements from shared memory, by a whole warp. Lane 8 i + r points
+// at row r of matrix i, 16 aligned bytes. words[i] gets row lane / 4, columns 2 * (lane % 4) and
+// the next, of that matrix or of its transpose.
 template <bool kTransposed>
 __device__ void load_matrices(uint32_t (&words)[4], const void* row) {
   const auto address = uint32_t(__cvta_generic_to_shared(row));
-#define SEQFUSE_LDMATRIX(how)                                                        \
+#define SEQFUSE_LDMATRIX(how)                                                         \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0,%1,%2,%3}, [%4];" \
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])      \
-               : "r"(address)                                                        \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])       \
+               : "r"(address)                                                         \
                : "memory")
   if constexpr (kTransposed) {
     SEQFUSE_LDMATRIX(".trans");
