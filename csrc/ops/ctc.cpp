@@ -1,10 +1,10 @@
 #include <ATen/TensorSubclassLikeUtils.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <seqfuse/ctc.h>
 
 #include "args/ctc_backend.h"
 #include "autograd/ctc_composite.h"
 #include "ops/ctc_loss.h"
+#include "ops/dispatch.h"
 
 namespace seqfuse {
 namespace {
@@ -13,10 +13,7 @@ using at::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 using SixTensors = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>;
 
-template <class Signature>
-auto find_operator(const char* name) {
-  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
-}
+using ops::find_operator;
 
 Tensor as_vector(const Tensor& lengths) {
   return lengths.dim() == 1 ? lengths : lengths.reshape({-1});

@@ -3,20 +3,19 @@
 #include <ATen/autocast_mode.h>
 #include <seqfuse/depthwise_conv.h>
 
+#include "ops/dispatch.h"
+
 namespace seqfuse {
 namespace ops {
 
 const c10::TypedOperatorHandle<ConvKernel>& depthwise_conv() {
-  static const auto op = c10::Dispatcher::singleton()
-                             .findSchemaOrThrow("seqfuse::depthwise_conv", "")
-                             .typed<ConvKernel>();
+  static const auto op = find_operator<ConvKernel>("seqfuse::depthwise_conv");
   return op;
 }
 
 const c10::TypedOperatorHandle<decltype(args::conv_backward_kernel<>)>& depthwise_conv_backward() {
-  static const auto op = c10::Dispatcher::singleton()
-                             .findSchemaOrThrow("seqfuse::_depthwise_conv_backward", "")
-                             .typed<decltype(args::conv_backward_kernel<>)>();
+  static const auto op =
+      find_operator<decltype(args::conv_backward_kernel<>)>("seqfuse::_depthwise_conv_backward");
   return op;
 }
 

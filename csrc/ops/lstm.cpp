@@ -5,6 +5,7 @@
 #include <seqfuse/lstm.h>
 
 #include "args/common.h"
+#include "ops/dispatch.h"
 #include "ops/lstm_layer.h"
 
 namespace seqfuse {
@@ -112,7 +113,8 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> stack_layers(
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const Layout layout(input, is_given(batch_sizes), batch_first, sorted_indices, unsorted_indices);
 
-  OptionalTensor cuts;
+  OptionalTensor cuts, own_lengths = lengths;
+  if (is_given(lengths) && lengths->is_cuda() && input.is_cpu()) own_lengths = lengths->cpu();
   if (is_given(resets)) {
     args::check_shape(kLstm, "resets", *resets, input.sym_sizes().slice(0, input.dim() - 1));
     cuts = layout.frames_in(*resets);
@@ -126,7 +128,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> stack_layers(
     // Autograd turns `save` on if there will be a backward pass.
     std::tie(frames, h[layer], c[layer], std::ignore, std::ignore) = ops::lstm_layer().call(
         frames, if_defined(h[layer]), if_defined(c[layer]), weights.slice(layer * each, each),
-        lengths, batch_sizes, cuts, has_bias, bidirectional, reverse, precision.output,
+        own_lengths, batch_sizes, cuts, has_bias, bidirectional, reverse, precision.output,
         /*save=*/false);
   }
   return {layout.frames_out(frames), layout.state_out(h, precision.output),
@@ -137,9 +139,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> stack_layers(
 
 LSTMResult lstm(const at::Tensor& input, at::TensorList weights, const std::optional<LSTMState>& hx,
                 const LSTMFuncOptions& options) {
-  static const auto op = c10::Dispatcher::singleton()
-                             .findSchemaOrThrow("seqfuse::lstm", "")
-                             .typed<decltype(stack_layers)>();
+  static const auto op = ops::find_operator<decltype(stack_layers)>("seqfuse::lstm");
   OptionalTensor h_0, c_0;
   if (hx) std::tie(h_0, c_0) = *hx;
   auto [output, h_n, c_n] =

@@ -3,20 +3,19 @@
 #include <seqfuse/max_pool.h>
 #include <torch/library.h>
 
+#include "ops/dispatch.h"
+
 namespace seqfuse {
 namespace ops {
 
 const c10::TypedOperatorHandle<decltype(args::pool_kernel<>)>& max_pool() {
-  static const auto op = c10::Dispatcher::singleton()
-                             .findSchemaOrThrow("seqfuse::max_pool", "")
-                             .typed<decltype(args::pool_kernel<>)>();
+  static const auto op = find_operator<decltype(args::pool_kernel<>)>("seqfuse::max_pool");
   return op;
 }
 
 const c10::TypedOperatorHandle<decltype(args::pool_backward_kernel<>)>& max_pool_backward() {
-  static const auto op = c10::Dispatcher::singleton()
-                             .findSchemaOrThrow("seqfuse::_max_pool_backward", "")
-                             .typed<decltype(args::pool_backward_kernel<>)>();
+  static const auto op =
+      find_operator<decltype(args::pool_backward_kernel<>)>("seqfuse::_max_pool_backward");
   return op;
 }
 

@@ -1,9 +1,8 @@
 // The dispatcher's entries for the reductions. ops/reduce.cpp has their schemas.
 #pragma once
 
-#include <ATen/core/dispatch/Dispatcher.h>
-
 #include "args/reduce.h"
+#include "ops/dispatch.h"
 
 namespace seqfuse::ops {
 
@@ -21,7 +20,7 @@ struct ReduceOperators {
 
     template <class Signature>
     operator Operator<Signature>() const {  // NOLINT(google-explicit-constructor)
-      return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
+      return find_operator<Signature>(name);
     }
   };
 

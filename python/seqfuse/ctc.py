@@ -11,8 +11,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from seqfuse import _library  # noqa: F401  (registers the operators)
-
 Lengths = Tensor | Sequence[int] | int
 
 _REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}

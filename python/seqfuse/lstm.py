@@ -8,8 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from seqfuse import _library  # noqa: F401  (registers the operators)
-
 State = tuple[Tensor, Tensor]
 
 _lstm = torch.ops.seqfuse.lstm.default
@@ -114,8 +112,10 @@ class LSTM(nn.LSTM):
             if packing:  # the sizes of its results depend on the values of batch_sizes
                 lstm = torch.compiler.disable(lstm)
             # A traced operator's tensors must all be on one device.
-            lengths = None if lengths is None else lengths.to(data.device, non_blocking=True)
-            resets = None if resets is None else resets.to(data.device, non_blocking=True)
+            lengths = (
+                None if lengths is None else lengths.to(data.device, non_blocking=data.is_cuda)
+            )
+            resets = None if resets is None else resets.to(data.device, non_blocking=data.is_cuda)
         output, h_n, c_n = lstm(
             data,
             h_0,

@@ -101,7 +101,7 @@ def clip_grad_norm_(
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     if not listed and isinstance(parameters, types.GeneratorType):
         warnings.warn("clip_grad_norm_: `parameters` is an empty generator", stacklevel=2)
-    grads = [grad for parameter in listed if (grad := parameter.grad) is not None]
+    grads = [grad for grad in [parameter.grad for parameter in listed] if grad is not None]
     if not grads:
         return torch.tensor(0.0)
     clip = _sharded.clip_grad_norm_ if _sharded.any_is_sharded(grads) else _clip_grad_norm

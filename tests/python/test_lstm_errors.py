@@ -62,8 +62,7 @@ def test_tensors_on_different_devices():
     lstm = seqfuse.LSTM(3, 4, 2)
     with pytest.raises(RuntimeError, match="weight_ih is on cpu, but needs to be on cuda"):
         lstm(X.cuda())
-    with pytest.raises(RuntimeError, match="lengths is on cuda:0, but needs to be on the CPU"):
-        lstm(X, lengths=torch.tensor([1, 2]).cuda())
+    assert torch.equal(lstm(X, lengths=torch.tensor([1, 2]).cuda())[0], lstm(X, lengths=[1, 2])[0])
     with pytest.raises(RuntimeError, match="h_0 is on cpu, but needs to be on cuda"):
         lstm.cuda()(X.cuda(), (STATE, STATE))
 

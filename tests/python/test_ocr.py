@@ -116,7 +116,8 @@ def test_the_report_escapes_text_and_survives_a_diverged_run(tmp_path):
 def test_a_stopped_run_resumes_to_the_same_weights(folder, tmp_path, capsys, stop):
     options = [str(folder), *SMALL, "--device", "cpu", "--steps", "60", "--check-every", "5"]
     stopped, whole = tmp_path / "stopped", tmp_path / "whole"
-    command = [sys.executable, train.__file__, *options, "--output", stopped]
+    command = ["env", "--default-signal=INT"]  # a background job inherits an ignored Ctrl-C
+    command += [sys.executable, train.__file__, *options, "--output", stopped]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         while process.poll() is None and not (stopped / "model.pt").exists():
             time.sleep(0.005)
