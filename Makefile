@@ -48,13 +48,15 @@ lint: $(ENV)/lint.done $(ENV)/bench.done configure-tests
 	  sort -u | xargs -n 1 -P $(MAX_JOBS) $(BIN)/clang-tidy -p build/make --quiet
 
 # Python itself is not instrumented, so the runtimes are preloaded and its leaks go unreported.
+# Some tests ask for more memory than exists, and expect an error.
 sanitize: $(TOOLS) $(ENV)/test.done
 	$(CONFIGURE) -B build/sanitize -DSEQFUSE_TESTS=ON -DSEQFUSE_SANITIZE=ON -DSEQFUSE_CUDA=OFF \
 	  -DSEQFUSE_PACKAGE_DIR="$(CURDIR)/build/sanitize/seqfuse"
 	$(call COMPILE,build/sanitize)
 	$(RUN) ctest --test-dir build/sanitize --output-on-failure
 	cp python/seqfuse/*.py build/sanitize/seqfuse
-	$(RUN) PYTHONPATH="$(CURDIR)/build/sanitize" ASAN_OPTIONS=detect_leaks=0 \
+	$(RUN) PYTHONPATH="$(CURDIR)/build/sanitize" \
+	  ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	  LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  python -m pytest -s -m "not cuda and not toolchain" $(ARGS)
 

@@ -1,11 +1,22 @@
 #include "args/max_pool.h"
 
+#include <algorithm>
+
 #include "args/common.h"
 
 namespace seqfuse::args {
 namespace {
 
 constexpr std::array kNames{"max_pool1d", "max_pool2d"};
+
+// Whether a tensor could have these sizes. Symbolic ones come from a tensor.
+bool is_possible_shape(c10::SymIntArrayRef sizes) {
+  int64_t elements = 1;
+  return std::all_of(sizes.begin(), sizes.end(), [&](const c10::SymInt& given) {
+    const int64_t size = given.maybe_as_int().value_or(1);
+    return size >= 0 && !__builtin_mul_overflow(elements, std::max<int64_t>(size, 1), &elements);
+  });
+}
 
 at::ScalarType position_type(const WindowShape& shape) {
   const int64_t taps = shape.axis(0).kernel * (shape.dims() == 2 ? shape.axis(1).kernel : 1);
@@ -65,6 +76,8 @@ at::Tensor run_pool_backward(PoolBackend backend, const at::Tensor& grad_output,
   const WindowShape output_shape(kNames, grad_output, arguments.dims);
   TORCH_CHECK(std::ssize(input_size) == grad_output.dim(), output_shape.op(), ": input_size is ",
               input_size, ", but needs ", grad_output.dim(), " sizes");
+  TORCH_CHECK(is_possible_shape(input_size), output_shape.op(), ": input_size is ", input_size,
+              ", but needs sizes from 0 up whose product is below 2^63");
   at::Tensor grad_input = output_shape.empty(input_size, grad_output.scalar_type(), channels_last);
   const WindowShape shape = check_pool(grad_input, arguments);
   check_shape(shape.op(), "grad_output", grad_output, shape.output_sizes(shape.channels()));
