@@ -1,8 +1,8 @@
 #include "ops/depthwise_conv.h"
 
-#include <ATen/autocast_mode.h>
 #include <seqfuse/depthwise_conv.h>
 
+#include "ops/autocast.h"
 #include "ops/dispatch.h"
 
 namespace seqfuse {
@@ -20,10 +20,8 @@ const c10::TypedOperatorHandle<decltype(args::conv_backward_kernel<>)>& depthwis
 }
 
 at::Tensor autocast_for_conv(const at::Tensor& tensor) {
+  if (!is_autocast_on(tensor)) return tensor;
   const at::DeviceType device = tensor.device().type();
-  if (!at::autocast::is_autocast_available(device) || !at::autocast::is_autocast_enabled(device)) {
-    return tensor;
-  }
   return at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), tensor, device);
 }
 

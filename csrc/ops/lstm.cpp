@@ -1,10 +1,10 @@
 // The public operator: it brings the input to one layout, then stacks layers.
-#include <ATen/autocast_mode.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/dropout.h>
 #include <seqfuse/lstm.h>
 
 #include "args/common.h"
+#include "ops/autocast.h"
 #include "ops/dispatch.h"
 #include "ops/lstm_layer.h"
 
@@ -25,10 +25,8 @@ Precision check_precision(const at::Tensor& input, const OptionalTensor& h_0,
                           const OptionalTensor& c_0, at::TensorList weights) {
   args::check_floating(kLstm, "input", input);
   const at::ScalarType type = input.scalar_type();
-  const at::DeviceType device = input.device().type();
-  if (type != at::kDouble && at::autocast::is_autocast_available(device) &&
-      at::autocast::is_autocast_enabled(device)) {
-    return {at::autocast::get_autocast_dtype(device), at::kFloat};
+  if (type != at::kDouble && ops::is_autocast_on(input)) {
+    return {at::autocast::get_autocast_dtype(input.device().type()), at::kFloat};
   }
   for (const at::Tensor& weight : weights) {
     args::check_dtype(kLstm, "input", input, weight.scalar_type());

@@ -1,10 +1,10 @@
 #include "ops/reduce.h"
 
-#include <ATen/autocast_mode.h>
 #include <ATen/ops/zeros.h>
 #include <seqfuse/reduce.h>
 
 #include "args/reduce_backend.h"
+#include "ops/autocast.h"
 
 namespace seqfuse {
 
@@ -15,10 +15,8 @@ const ops::ReduceOperators& ops::reductions() {
 
 // Every other result of the family is float32 or wider as it is, so nothing else is cast.
 at::Tensor ops::autocast_mse_input(const at::Tensor& input, std::string_view reduction) {
-  const at::DeviceType device = input.device().type();
   const bool casts = reduction == "none" && at::isReducedFloatingType(input.scalar_type()) &&
-                     at::autocast::is_autocast_available(device) &&
-                     at::autocast::is_autocast_enabled(device);
+                     is_autocast_on(input);
   return casts ? input.to(at::kFloat) : input;
 }
 

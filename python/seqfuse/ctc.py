@@ -5,13 +5,12 @@ so it takes logits or log-probabilities. Lengths are lists, or integer tensors o
 Integer results are int64, padded with -1.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-Lengths = Tensor | Sequence[int] | int
+from seqfuse._lengths import Lengths, as_tensor
 
 _REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
 _ctc_loss = torch.ops.seqfuse.ctc_loss.default
@@ -47,16 +46,6 @@ class CTCAlignment(NamedTuple):
     confidences: Tensor  # (N, S), a token's mean probability over its frames
 
 
-def _integers(values: Lengths, beside: Tensor) -> Tensor:
-    """`values` as a tensor on a device that an operator on `beside` can read."""
-    if not isinstance(values, Tensor):
-        is_empty = isinstance(values, Sequence) and not values
-        values = torch.tensor(values, dtype=torch.int64 if is_empty else None, device="cpu")
-    if torch.compiler.is_compiling():  # a traced operator's tensors must all be on one device
-        return values.to(beside.device, non_blocking=not beside.is_cpu)
-    return values.cpu() if beside.is_cpu else values
-
-
 def ctc_loss(
     log_probs: Tensor,
     targets: Tensor,
@@ -85,9 +74,9 @@ def ctc_loss(
         raise ValueError(f"ctc_loss: reduction is {reduction!r}, but needs none, mean or sum")
     loss: Tensor = _ctc_loss(
         log_probs,
-        _integers(targets, log_probs),
-        _integers(input_lengths, log_probs),
-        _integers(target_lengths, log_probs),
+        as_tensor(targets, log_probs),
+        as_tensor(input_lengths, log_probs),
+        as_tensor(target_lengths, log_probs),
         blank,
         _REDUCTIONS[reduction],
         zero_infinity,
@@ -133,7 +122,7 @@ def ctc_greedy_decode(
     normalize: bool = True,
 ) -> CTCGreedyResult:
     """Takes each frame's best class, the lowest of equals, then drops repeats and blanks."""
-    lengths = None if input_lengths is None else _integers(input_lengths, log_probs)
+    lengths = None if input_lengths is None else as_tensor(input_lengths, log_probs)
     return CTCGreedyResult(
         *torch.ops.seqfuse.ctc_greedy_decode(log_probs, lengths, blank, normalize)
     )
@@ -152,7 +141,7 @@ def ctc_beam_search(
 
     Where fewer than `nbest` transcriptions are possible, the rest have length 0 and score -inf.
     """
-    lengths = None if input_lengths is None else _integers(input_lengths, log_probs)
+    lengths = None if input_lengths is None else as_tensor(input_lengths, log_probs)
     return CTCBeamResult(
         *torch.ops.seqfuse.ctc_beam_search(log_probs, lengths, blank, beam_width, nbest, normalize)
     )
@@ -168,12 +157,12 @@ def ctc_align(
     normalize: bool = True,
 ) -> CTCAlignment:
     """Forced alignment: the most probable path that spells each of the padded `(N, S)` targets."""
-    integers = [_integers(values, log_probs) for values in (targets, input_lengths, target_lengths)]
+    integers = [as_tensor(values, log_probs) for values in (targets, input_lengths, target_lengths)]
     return CTCAlignment(*torch.ops.seqfuse.ctc_align(log_probs, *integers, blank, normalize))
 
 
 def edit_distance(a: Tensor, b: Tensor, a_lengths: Lengths, b_lengths: Lengths) -> Tensor:
     """The Levenshtein distance between the rows of two padded integer tensors, on `a`'s device."""
-    integers = [_integers(values, a) for values in (b, a_lengths, b_lengths)]
+    integers = [as_tensor(values, a) for values in (b, a_lengths, b_lengths)]
     distances: Tensor = torch.ops.seqfuse.edit_distance(a, *integers)
     return distances

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from seqfuse._lengths import as_tensor
+
 State = tuple[Tensor, Tensor]
 
 _lstm = torch.ops.seqfuse.lstm.default
@@ -103,19 +105,9 @@ class LSTM(nn.LSTM):
         """
         h_0, c_0 = (None, None) if hx is None else hx
         data, *packing = input if isinstance(input, PackedSequence) else (input,)
-        if lengths is not None and not isinstance(lengths, Tensor):
-            lengths = torch.tensor(
-                lengths, dtype=None if len(lengths) else torch.int64, device="cpu"
-            )
         lstm = _lstm
-        if torch.compiler.is_compiling():
-            if packing:  # the sizes of its results depend on the values of batch_sizes
-                lstm = torch.compiler.disable(lstm)
-            # A traced operator's tensors must all be on one device.
-            lengths = (
-                None if lengths is None else lengths.to(data.device, non_blocking=data.is_cuda)
-            )
-            resets = None if resets is None else resets.to(data.device, non_blocking=data.is_cuda)
+        if packing and torch.compiler.is_compiling():
+            lstm = torch.compiler.disable(lstm)  # its results' sizes depend on batch_sizes' values
         output, h_n, c_n = lstm(
             data,
             h_0,
@@ -128,8 +120,8 @@ class LSTM(nn.LSTM):
             self.bidirectional,
             self.batch_first,
             self.reverse,
-            lengths,
-            resets,
+            None if lengths is None else as_tensor(lengths, data),
+            None if resets is None else as_tensor(resets, data),
             *packing,
         )
         return PackedSequence(output, *packing) if packing else output, (h_n, c_n)

@@ -2,6 +2,8 @@
 
 namespace seqfuse::cuda {
 
+constexpr int kWarpSize = 32;
+
 // What a planner may know of a GPU. The defaults are an H100's.
 struct DeviceLimits {
   int architecture = 90;  // of the code that runs, which is older than the GPU when it is PTX

@@ -11,7 +11,6 @@
 
 namespace seqfuse::cuda {
 
-constexpr int kWarpSize = 32;
 constexpr unsigned kAllLanes = 0xffffffffu;
 
 inline void check(cudaError_t status) {

@@ -11,8 +11,7 @@
 namespace seqfuse::cuda::ctc {
 namespace {
 
-constexpr int kWarp = 32;
-constexpr int kMaxWarps = kMaxThreads / kWarp;
+constexpr int kMaxWarps = kMaxThreads / kWarpSize;
 constexpr int kBytesInFlight = 64;  // a thread's, while it streams through a frame
 constexpr int kStaticSharedBytes = 4096;
 constexpr int kFewClasses = 256;  // up to here, tables by class beat tables by label
@@ -37,7 +36,7 @@ int plan_frame_lanes(const Shape& shape, const DeviceLimits& limits, const PlanO
   // Each thread has a fixed cost, so it takes two passes' worth while there are enough frames.
   const int64_t one_pass = power_of_two_above(ceil_div(row_bytes(shape), kBytesInFlight));
   const int columns = std::min(shape.classes, shape.width + 1);
-  int64_t lanes = within(std::max(one_pass / 2, power_of_two_above(columns / 8)), 4, kWarp);
+  int64_t lanes = within(std::max(one_pass / 2, power_of_two_above(columns / 8)), 4, kWarpSize);
   // A long row has to be read quickly, or it leaves the cache before its labels are gathered.
   if (shape.width > 0 && one_pass > kMaxThreads) lanes = one_pass / 4;
   const int64_t enough_threads = int64_t{limits.multiprocessors} * 768;
@@ -47,7 +46,7 @@ int plan_frame_lanes(const Shape& shape, const DeviceLimits& limits, const PlanO
 }
 
 size_t SweepPlan::shared_bytes() const {
-  return size_t(warps) * kStages * (kCtcChunk + 1) * kWarp * weight_bytes;
+  return size_t(warps) * kStages * (kCtcChunk + 1) * kWarpSize * weight_bytes;
 }
 
 SweepPlan plan_sweep(const Shape& shape, int directions, int weight_bytes,
@@ -61,7 +60,7 @@ SweepPlan plan_sweep(const Shape& shape, int directions, int weight_bytes,
   plan.columns = plan.by_class ? shape.classes : shape.width + 1;
 
   // A warp is fastest with a scheduler to itself, and a multiprocessor has four.
-  const int needed = ceil_div(shape.width + 1, kWarp);
+  const int needed = ceil_div(shape.width + 1, kWarpSize);
   const int most = std::min(kMaxWarps, shared_budget(limits) / int(plan.shared_bytes()));
   const bool has_room = shape.batch * directions * ceil_div(needed, 4) <= limits.multiprocessors;
   const int strips = ceil_div(needed, has_room && needed > 6 ? std::min(4, most) : most);
@@ -107,8 +106,8 @@ BeamPlan plan_beam(const Shape& shape, int beam_width, const DeviceLimits& limit
     plan.extensions += ctc_useful_tokens(slot, beam_width, plan.offered);
   }
   // A thread for each candidate, and a warp that fetches the next frame.
-  const int warps = ceil_div(beam_width, kWarp) + ceil_div(plan.extensions, kWarp) + 1;
-  plan.threads = kWarp * within(forced.value_or("warps", warps), 1, 2 * kMaxWarps);
+  const int warps = ceil_div(beam_width, kWarpSize) + ceil_div(plan.extensions, kWarpSize) + 1;
+  plan.threads = kWarpSize * within(forced.value_or("warps", warps), 1, 2 * kMaxWarps);
   plan.state_bytes = shape.dtype == Dtype::kFloat64
                          ? BeamLayout<double>(beam_width, plan.offered, plan.extensions).size
                          : BeamLayout<float>(beam_width, plan.offered, plan.extensions).size;

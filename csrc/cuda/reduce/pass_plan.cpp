@@ -9,7 +9,6 @@
 namespace seqfuse::cuda::reduce {
 namespace {
 
-constexpr int kWarp = 32;
 constexpr int kClusterBlocks = 8;
 constexpr int kMostSplits = 65535;
 
@@ -38,7 +37,7 @@ Pass PassPlanner::along_steps(const Axes& slots, const Axes& steps) const {
   const bool are_few = 2 * count <= limits_.multiprocessors;
   const bool is_long = kernel_.may_split && batches > (are_few ? 2 : 16) * kThreads;
 
-  pass.lanes = ceil_power(batches, kWarp);
+  pass.lanes = ceil_power(batches, kWarpSize);
   // With threads to spare, fewer lanes idle less: a quarter of them at most.
   while (pass.lanes > 1 && count * pass.lanes > full &&
          4 * batches < int64_t{std::max(4 * kernel_.fewest_batches, 3)} * pass.lanes) {
@@ -62,7 +61,7 @@ Pass PassPlanner::along_steps(const Axes& slots, const Axes& steps) const {
     pass.splits = kClusterBlocks;
     return pass;
   }
-  const int threads = count * pass.lanes < full / 4 ? 2 * kWarp : kThreads;
+  const int threads = count * pass.lanes < full / 4 ? 2 * kWarpSize : kThreads;
   pass.slots_per_block = std::max(threads / pass.lanes, 1);
   pass.splits = splits(pass, is_long, /*fewest_batches=*/1);
   return pass;

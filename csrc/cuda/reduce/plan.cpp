@@ -9,7 +9,6 @@
 namespace seqfuse::cuda::reduce {
 namespace {
 
-constexpr int kWarp = 32;
 constexpr int kLineBytes = 128;
 constexpr int kTileBytes = kThreads * kBatch * kWordBytes;  // of slabs: one batch for each thread
 
@@ -180,11 +179,11 @@ class Planner {
     slabs.per_block = static_cast<int>(std::max<int64_t>(
         std::min(tile_bytes / slab_bytes, ceil_div(slabs.count, 2 * limits_.multiprocessors)), 1));
     const int results = slabs.per_block * slabs.columns;
-    while (slabs.lanes < kWarp && 2 * slabs.lanes * results <= kThreads &&
+    while (slabs.lanes < kWarpSize && 2 * slabs.lanes * results <= kThreads &&
            slabs.lanes * kBatch < slabs.rows) {
       slabs.lanes *= 2;
     }
-    slabs.lanes = ceil_power(overrides_.value_or("lanes", slabs.lanes), kWarp);
+    slabs.lanes = ceil_power(overrides_.value_or("lanes", slabs.lanes), kWarpSize);
     if (slab_bytes % kWordBytes == 0) {
       const int even_rows = slabs.rows & -slabs.rows;
       const int even_bytes = (slabs.columns & -slabs.columns) * bytes_;
