@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TypeVar
 
+import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -44,6 +45,7 @@ def convert(model: Model) -> Model:
         if option := _OWN_OPTION.get(ours):
             setattr(module, option, False)
         if ours is LSTM:
+            vars(module).pop("_flat_weights", None)  # the stock module's cache
             allow_compiling()
     return model
 
@@ -66,7 +68,8 @@ def revert(model: Model) -> Model:
         if option := _OWN_OPTION.get(_OURS[stock]):
             vars(module).pop(option, None)
         if isinstance(module, nn.LSTM):
-            module._init_flat_weights()  # cuDNN needs the weights in one buffer
+            with torch.no_grad():  # a cached weight with a graph could not be copied
+                module._init_flat_weights()  # cuDNN needs the weights in one buffer
     return model
 
 

@@ -126,6 +126,16 @@ class LSTM(nn.LSTM):
         )
         return PackedSequence(output, *packing) if packing else output, (h_n, c_n)
 
+    @property
+    def _flat_weights(self) -> list[Any]:
+        """`nn.LSTM` caches this list, and only its `forward` refreshes it. A parametrized weight
+        left in it would keep its graph alive, which `copy.deepcopy` refuses: so none is kept."""
+        return [getattr(self, name, None) for name in self._flat_weights_names]
+
+    @_flat_weights.setter
+    def _flat_weights(self, weights: list[Any]) -> None:
+        pass
+
     def flatten_parameters(self) -> None:
         """Does nothing: the kernels read each weight where it lies."""
 

@@ -125,6 +125,17 @@ def test_weight_norm_and_functional_call(device):
     assert magnitude.grad.ne(0).all()
 
 
+@pytest.mark.parametrize("kind", [seqfuse.LSTM, nn.LSTM])
+def test_a_weight_normed_module_can_be_copied(device, kind):
+    lstm = parametrizations.weight_norm(kind(3, 5), "weight_hh_l0")
+    lstm = seqfuse.convert(lstm.to(device, torch.float64))  # nn.LSTM's `to` caches the weights
+    x = sequences(device, 4, 2, 3)
+    want = lstm(x)
+    want[0].sum().backward()
+    assert torch.equal(copy.deepcopy(lstm)(x)[0], want[0])
+    torch.testing.assert_close(copy.deepcopy(seqfuse.revert(lstm)).cpu()(x.cpu())[0], want[0].cpu())
+
+
 @pytest.mark.parametrize("frozen", ["bias", "weight", "_l0", "_l"])
 def test_frozen_parameters(device, frozen):
     problem = random_problem(device, torch.float64, 4, 2, 3, 5, num_layers=2, state=True)
