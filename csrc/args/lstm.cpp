@@ -1,5 +1,7 @@
 #include "args/lstm.h"
 
+#include <ATen/TensorSubclassLikeUtils.h>
+
 #include "args/common.h"
 #include "core/lstm_cell.h"
 
@@ -48,9 +50,9 @@ void check_weights(const LstmLayer& layer) {
   check_rank("weight_ih", first.input, 2);
   check_rank("weight_hh", first.hidden, 2);
   const c10::SymInt features = first.input.sym_size(1);
-  const c10::SymInt hidden = first.hidden.sym_size(0) / lstm::kGates;
+  const c10::SymInt hidden = first.hidden.sym_size(0) / lstm_cell::kGates;
   const c10::SymInt outputs = layer.has_projection() ? first.hidden.sym_size(1) : hidden;
-  const c10::SymInt rows = hidden * lstm::kGates;
+  const c10::SymInt rows = hidden * lstm_cell::kGates;
   TORCH_CHECK(features > 0 && hidden > 0 && outputs > 0, kLstm, ": weight_ih has shape ",
               first.input.sym_sizes(), " and weight_hh ", first.hidden.sym_sizes(),
               ", but the input, hidden and projection sizes need to be positive");
@@ -102,7 +104,7 @@ void check_state(const LstmLayer& layer) {
   const c10::SymInt batch = lstm_batch(layer);
   check_operand(layer, "h_0", layer.h_0, {layer.directions, batch, recurrent.sym_size(1)});
   check_operand(layer, "c_0", layer.c_0,
-                {layer.directions, batch, recurrent.sym_size(0) / lstm::kGates});
+                {layer.directions, batch, recurrent.sym_size(0) / lstm_cell::kGates});
 }
 
 void check_length_values(const LstmLayer& layer) {
@@ -144,9 +146,12 @@ c10::SymInt lstm_batch(const LstmLayer& layer) {
   if (!layer.is_packed()) return layer.input.sym_size(1);
   if (layer.has_state()) return layer.h_0.sym_size(1);
   check_device(kLstm, "batch_sizes", layer.batch_sizes, at::kCPU);
-  return layer.batch_sizes.numel() == 0
-             ? 0
-             : std::max<int64_t>(layer.batch_sizes[0].item().toLong(), 0);
+  const at::Tensor& sizes = layer.batch_sizes;
+  if (sizes.numel() == 0) return 0;
+  // Indexing costs several microseconds, and a pass asks more than once.
+  const bool is_plain = sizes.scalar_type() == at::kLong && !at::isTensorSubclassLike(sizes);
+  return std::max<int64_t>(is_plain ? *sizes.const_data_ptr<int64_t>() : sizes[0].item().toLong(),
+                           0);
 }
 
 LstmLayer check_lstm_shapes(const at::Tensor& input, const std::optional<at::Tensor>& h_0,
@@ -188,7 +193,7 @@ LstmLayer check_lstm_layer(const at::Tensor& input, const std::optional<at::Tens
   LstmLayer layer = check_lstm_shapes(input, h_0, c_0, weights, lengths, batch_sizes, resets,
                                       has_bias, bidirectional, reverse, dtype);
   layer.features = input.size(-1);
-  layer.hidden = layer.weights[0].hidden.size(0) / lstm::kGates;
+  layer.hidden = layer.weights[0].hidden.size(0) / lstm_cell::kGates;
   layer.outputs = layer.weights[0].hidden.size(1);
   layer.batch = lstm_batch(layer).expect_int();
   layer.steps = layer.is_packed() ? layer.batch_sizes.size(0) : input.size(0);

@@ -16,7 +16,7 @@ struct OutputShapes {
 OutputShapes output_shapes(const LstmLayer& layer, bool save) {
   const at::Tensor& input = layer.input;
   const c10::SymInt batch = lstm_batch(layer), directions = layer.directions;
-  const c10::SymInt hidden = layer.weights[0].hidden.sym_size(0) / lstm::kGates;
+  const c10::SymInt hidden = layer.weights[0].hidden.sym_size(0) / lstm_cell::kGates;
   const c10::SymInt outputs = layer.weights[0].hidden.sym_size(1);
   const c10::SymInt frames = layer.is_packed() ? input.sym_size(0) : input.sym_size(0) * batch;
   const c10::SymInt saved_frames = save ? frames : 0;
@@ -26,7 +26,7 @@ OutputShapes output_shapes(const LstmLayer& layer, bool save) {
   return {output,
           {directions, batch, outputs},
           {directions, batch, hidden},
-          {saved_frames, saved_width * lstm::kGates},
+          {saved_frames, saved_width * lstm_cell::kGates},
           {saved_frames, saved_width}};
 }
 

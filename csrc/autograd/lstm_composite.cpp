@@ -68,7 +68,7 @@ std::array<at::Tensor, 3> run_direction(const args::LstmLayer& layer, const Padd
                            : frames.input.new_zeros_symint({frames.input.sym_size(1), width});
   };
   at::Tensor h = initial(layer.h_0, recurrent.sym_size(1));
-  at::Tensor c = initial(layer.c_0, recurrent.sym_size(0) / lstm::kGates);
+  at::Tensor c = initial(layer.c_0, recurrent.sym_size(0) / lstm_cell::kGates);
 
   const int64_t steps = std::ssize(sums);
   const bool in_reverse = layer.runs_in_reverse(direction);
@@ -84,11 +84,11 @@ std::array<at::Tensor, 3> run_direction(const args::LstmLayer& layer, const Padd
       return frames.valid.defined() ? at::where(frames.valid[step], then, otherwise) : then;
     };
     const auto parts =
-        (sums[step] + at::linear(if_valid(h, 0), recurrent, bias)).chunk(lstm::kGates, 1);
+        (sums[step] + at::linear(if_valid(h, 0), recurrent, bias)).chunk(lstm_cell::kGates, 1);
     const auto gates =
-        lstm::activate<TensorMath, at::Tensor>({parts[0], parts[1], parts[2], parts[3]});
-    const at::Tensor next_c = lstm::next_cell(gates, if_valid(c, 0));
-    at::Tensor next_h = lstm::hidden_state(gates, next_c.tanh());
+        lstm_cell::activate<TensorMath, at::Tensor>({parts[0], parts[1], parts[2], parts[3]});
+    const at::Tensor next_c = lstm_cell::next_cell(gates, if_valid(c, 0));
+    at::Tensor next_h = lstm_cell::hidden_state(gates, next_c.tanh());
     if (projection.defined()) next_h = at::linear(next_h, projection);
     outputs[step] = if_valid(next_h, 0);
     h = if_valid(next_h, h);

@@ -4,7 +4,7 @@
 
 #include "core/inline.h"
 
-namespace seqfuse::lstm {
+namespace seqfuse::lstm_cell {
 
 constexpr int kGates = 4;
 
@@ -42,4 +42,4 @@ SEQFUSE_INLINE Gates<Real> cell_backward(const Gates<Real>& gates, Real cell_bef
           grad_hidden * (tanh_cell * o * (1 - o))};
 }
 
-}  // namespace seqfuse::lstm
+}  // namespace seqfuse::lstm_cell

@@ -3,7 +3,7 @@
 #include <ATen/ops/dropout.h>
 #include <seqfuse/lstm.h>
 
-#include "args/common.h"
+#include "args/lstm_stack.h"
 #include "ops/autocast.h"
 #include "ops/dispatch.h"
 #include "ops/lstm_layer.h"
@@ -21,23 +21,14 @@ struct Precision {
 };
 
 // Autocast only names the type to compute in. Nothing is cast: backends convert as they read.
-Precision check_precision(const at::Tensor& input, const OptionalTensor& h_0,
-                          const OptionalTensor& c_0, at::TensorList weights) {
+Precision choose_precision(const at::Tensor& input, const OptionalTensor& h_0,
+                           const OptionalTensor& c_0, at::TensorList weights) {
   args::check_floating(kLstm, "input", input);
   const at::ScalarType type = input.scalar_type();
   if (type != at::kDouble && ops::is_autocast_on(input)) {
     return {at::autocast::get_autocast_dtype(input.device().type()), at::kFloat};
   }
-  for (const at::Tensor& weight : weights) {
-    args::check_dtype(kLstm, "input", input, weight.scalar_type());
-  }
-  Precision precision{type, type};
-  for (const auto& [name, state] : {std::pair{"h_0", &h_0}, std::pair{"c_0", &c_0}}) {
-    if (!is_given(*state) || (*state)->scalar_type() == type) continue;
-    precision.c_n = args::accumulator_type(type);
-    args::check_dtype(kLstm, name, **state, precision.c_n);
-  }
-  return precision;
+  return {type, args::check_lstm_types(input, h_0, c_0, weights)};
 }
 
 // How the caller's tensors differ from a layer's: time first, with a batch, in packing order.
@@ -49,11 +40,7 @@ class Layout {
         is_transposed_(!is_packed && input.dim() == 3 && batch_first),
         sorted_indices_(std::move(sorted_indices)),
         unsorted_indices_(std::move(unsorted_indices)) {
-    TORCH_CHECK_VALUE(is_packed || input.dim() == 2 || input.dim() == 3, kLstm,
-                      ": input has shape ", input.sym_sizes(), ", but needs 2 or 3 dimensions");
-    TORCH_CHECK(is_given(sorted_indices_) == is_given(unsorted_indices_) &&
-                    (is_packed || !is_given(sorted_indices_)),
-                kLstm, ": sorted_indices and unsorted_indices need each other and batch_sizes");
+    args::check_lstm_layout(input, is_packed, sorted_indices_, unsorted_indices_);
   }
 
   at::Tensor frames_in(const at::Tensor& frames) const {
@@ -69,10 +56,7 @@ class Layout {
   std::vector<at::Tensor> state_in(const char* name, const OptionalTensor& given, int64_t layers,
                                    int64_t directions) const {
     if (!is_given(given)) return std::vector<at::Tensor>(layers);
-    const int64_t rank = is_unbatched_ ? 2 : 3;
-    TORCH_CHECK(given->dim() == rank && given->sym_size(0) == layers * directions, kLstm, ": ",
-                name, " has shape ", given->sym_sizes(), ", but needs ", rank,
-                " dimensions, the first of num_layers * directions = ", layers * directions);
+    args::check_stacked_state(name, *given, is_unbatched_ ? 2 : 3, layers * directions);
     const at::Tensor state =
         is_unbatched_ ? given->unsqueeze(1) : reorder(*given, "sorted_indices", sorted_indices_);
     return layers == 1 ? std::vector{state} : state.split(directions);
@@ -102,12 +86,8 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> stack_layers(
     bool bidirectional, bool batch_first, bool reverse, const OptionalTensor& lengths,
     const OptionalTensor& resets, const OptionalTensor& batch_sizes,
     const OptionalTensor& sorted_indices, const OptionalTensor& unsorted_indices) {
-  TORCH_CHECK(layers > 0 && !weights.empty() && std::ssize(weights) % layers == 0, kLstm,
-              ": there are ", weights.size(), " weights and ", layers,
-              " layers, but each layer needs the same number");
-  TORCH_CHECK_VALUE(dropout >= 0 && dropout <= 1, kLstm, ": dropout is ", dropout,
-                    ", but needs to be in [0, 1]");
-  const Precision precision = check_precision(input, h_0, c_0, weights);
+  args::check_lstm_stack(weights, layers, dropout);
+  const Precision precision = choose_precision(input, h_0, c_0, weights);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const Layout layout(input, is_given(batch_sizes), batch_first, sorted_indices, unsorted_indices);
 

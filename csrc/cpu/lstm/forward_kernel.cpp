@@ -138,7 +138,7 @@ class Forward {
     const int64_t end = round_up(span.end(), kBlockUnits);
     for (int64_t unit = span.first; unit < end; unit += kLanes<Real>) {
       const Gates<V> gates =
-          seqfuse::lstm::activate<VectorMath>(load_gates(sums, BlockPlace(unit, span.end())));
+          seqfuse::lstm_cell::activate<VectorMath>(load_gates(sums, BlockPlace(unit, span.end())));
       const V cell = next_cell(gates, load(cells + unit));
       store(cells + unit, cell);
       store(outputs + unit, hidden_state(gates, tanh(cell)));

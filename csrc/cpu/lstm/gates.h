@@ -15,8 +15,8 @@
 namespace seqfuse::cpu::lstm {
 inline namespace SEQFUSE_ISA {
 
-using seqfuse::lstm::Gates;
-using seqfuse::lstm::kGates;
+using seqfuse::lstm_cell::Gates;
+using seqfuse::lstm_cell::kGates;
 
 // Calls `body(column, weight_row, count)` for each gate of each block of the sums of `units`.
 template <class Body>

@@ -8,7 +8,7 @@
 namespace seqfuse::cpu::lstm {
 namespace {
 
-using seqfuse::lstm::kGates;
+using seqfuse::lstm_cell::kGates;
 
 // Up to here, packing the weights costs more than the dot products lose.
 constexpr int64_t kMostDirectFrames = 24;

@@ -8,8 +8,8 @@
 
 namespace seqfuse::cuda::lstm {
 
-using seqfuse::lstm::Gates;
-using seqfuse::lstm::kGates;
+using seqfuse::lstm_cell::Gates;
+using seqfuse::lstm_cell::kGates;
 
 // As accurate as a 16-bit or TF32 product.
 struct FastMath {

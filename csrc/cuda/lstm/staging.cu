@@ -10,7 +10,7 @@
 namespace seqfuse::cuda::lstm {
 namespace {
 
-using seqfuse::lstm::kGates;
+using seqfuse::lstm_cell::kGates;
 
 constexpr int kMostCopies = 10;  // five parameters in two directions
 

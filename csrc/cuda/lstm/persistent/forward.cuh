@@ -116,7 +116,7 @@ class ForwardBlock {
     const Gates<float> recurrent = add_shares(shares_in_[index % 2], turn);
     const StoredGates<T> input = *inputs_[index % kInputRing];
     const float cell_before = states_[round.tile()]->x;
-    const auto gates = seqfuse::lstm::activate<Math>((input.unpack() + bias_) + recurrent);
+    const auto gates = seqfuse::lstm_cell::activate<Math>((input.unpack() + bias_) + recurrent);
     const float cell = next_cell(gates, cell_before);
     const float hidden = hidden_state(gates, Math::tanh(cell));
     const bool active = seat_.is_active(turn), carries_on = active && !turn.is(Turn::kCutAfter);

@@ -9,7 +9,7 @@
 namespace seqfuse::cuda::lstm {
 namespace {
 
-using namespace seqfuse::lstm;
+using namespace seqfuse::lstm_cell;
 
 constexpr int kAcross = 64, kDown = 4, kThreads = kAcross * kDown;
 
