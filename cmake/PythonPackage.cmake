@@ -1,7 +1,9 @@
 # seqfuse._C, and the record that the package compares with the running torch before loading it.
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 Python_add_library(_C MODULE WITH_SOABI csrc/bindings/module.cpp)
-target_link_libraries(_C PRIVATE seqfuse)  # pybind11 comes with torch's headers
+find_library(torch_python torch_python PATHS ${TORCH_DIR}/lib ${TORCH_LIBRARY_DIR}
+  NO_DEFAULT_PATH NO_CACHE REQUIRED)
+target_link_libraries(_C PRIVATE seqfuse ${torch_python})  # pybind11 comes with torch's headers
 # The library lies beside the module when built in place, and in lib/ when installed.
 set_target_properties(_C PROPERTIES CXX_VISIBILITY_PRESET hidden
   INSTALL_RPATH "$ORIGIN;$ORIGIN/lib" BUILD_WITH_INSTALL_RPATH ON)

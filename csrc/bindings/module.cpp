@@ -1,8 +1,9 @@
-// seqfuse._C: what Python needs beyond the operators, which it reaches through torch.ops.
+// seqfuse._C: what Python needs beyond torch.ops.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 #include <seqfuse/build_info.h>
 
+#include "bindings/direct_call.h"
 #include "cpu/common/isa.h"
 #include "runtime/plan_hooks.h"
 
@@ -17,6 +18,8 @@ PYBIND11_MODULE(_C, module) {
       .def_readonly("why_no_cuda", &BuildInfo::why_no_cuda);
   module.def("build_info", &seqfuse::build_info);
   module.def("cpu_instruction_set", [] { return name_of(seqfuse::cpu::active_isa()); });
+
+  module.def("direct_call", &seqfuse::bindings::direct_call);
 
   module.def("set_plan_overrides", [](const std::string& op, std::string strategy,
                                       decltype(seqfuse::PlanOverrides::values) values) {

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from seqfuse import _sharded
+from seqfuse._operators import operator
 
 Dims = int | Sequence[int] | None
 
-_reduce = torch.ops.seqfuse._reduce.default
-_reduce_list = torch.ops.seqfuse._reduce_list.default
-_mse_loss = torch.ops.seqfuse.mse_loss.default
-_clip_grad_norm = torch.ops.seqfuse.clip_grad_norm_.default
+_reduce = operator("_reduce")
+_reduce_list = operator("_reduce_list")
+_mse_loss = operator("mse_loss")
+_clip_grad_norm = operator("clip_grad_norm_")
 
 
 def _compute(
