@@ -142,6 +142,9 @@ struct SquaredError {
   SymSizes sizes;  // that input and target broadcast to
   at::ScalarType result_type;
 
+  bool spans(const at::Tensor& tensor) const {
+    return tensor.sym_sizes() == c10::SymIntArrayRef(sizes);
+  }
   c10::SymIntArrayRef result_sizes() const { return is_reduced ? c10::SymIntArrayRef() : sizes; }
 };
 

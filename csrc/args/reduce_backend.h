@@ -1,4 +1,4 @@
-// What surrounds every backend's reduction kernels: checks, allocation, empty and awkward inputs.
+// The reductions' operators on any backend: their checks, allocations and empty inputs.
 #pragma once
 
 #include <torch/library.h>

@@ -11,6 +11,10 @@ namespace seqfuse::args {
 
 using AxisOrder = c10::SmallVector<int64_t, 6>;
 
+inline constexpr reduce::Reduction kCountTies{.fold = reduce::Fold::kMagnitudes};
+
+inline AxisFlags all_axes(const at::Tensor& tensor) { return AxisFlags(tensor.dim(), true); }
+
 inline reduce::Reduction averaged(reduce::Reduction reduction, int64_t divisor) {
   reduction.divisor = static_cast<double>(divisor);
   reduction.reciprocal = 1 / reduction.divisor;
@@ -84,34 +88,18 @@ inline std::optional<reduce::AxisProblem> axis_problem(const reduce::Reduction& 
   return problem;
 }
 
-// Broadcasts tensors to `sizes` and walks them in one order. Keeps alive any copy that it makes.
-class Walk {
- public:
-  Walk(at::IntArrayRef sizes, AxisOrder order) : sizes_(sizes), order_(std::move(order)) {}
-
-  // An undefined tensor is all ones.
-  reduce::Operand operand(const at::Tensor& tensor) {
-    if (!tensor.defined()) return {};
-    reduce::Operand operand{tensor.const_data_ptr(), dtype_of(tensor), {}};
-    for (const int64_t axis : order_) {
-      const int64_t own = axis - (std::ssize(sizes_) - tensor.dim());
-      const int64_t stride = own < 0 || tensor.size(own) == 1 ? 0 : tensor.stride(own);
-      if (!operand.axes.try_push({sizes_[axis], stride})) return flat_copy(tensor);
-    }
-    return operand;
+// The tensor broadcast to `sizes`, over a flat index whose axes are in `order`, the fastest first.
+// An undefined tensor is all ones. Gives nothing if it has too many axes that do not merge.
+inline std::optional<reduce::Operand> operand_of(const at::Tensor& tensor, at::IntArrayRef sizes,
+                                                 const AxisOrder& order) {
+  if (!tensor.defined()) return reduce::Operand{};
+  reduce::Operand operand{tensor.const_data_ptr(), dtype_of(tensor), {}};
+  for (const int64_t axis : order) {
+    const int64_t own = axis - (std::ssize(sizes) - tensor.dim());
+    const int64_t stride = own < 0 || tensor.size(own) == 1 ? 0 : tensor.stride(own);
+    if (!operand.axes.try_push({sizes[axis], stride})) return {};
   }
-
- private:
-  reduce::Operand flat_copy(const at::Tensor& tensor) {
-    const std::vector<int64_t> slowest_first(order_.rbegin(), order_.rend());
-    const at::Tensor& copy =
-        copies_.emplace_back(tensor.expand(sizes_).permute(slowest_first).contiguous());
-    return {copy.const_data_ptr(), dtype_of(copy), {{copy.numel(), 1}}};
-  }
-
-  at::IntArrayRef sizes_;
-  AxisOrder order_;
-  std::vector<at::Tensor> copies_;
-};
+  return operand;
+}
 
 }  // namespace seqfuse::args

@@ -72,6 +72,11 @@ struct ListMap {
   Number y, g;
   bool clips = false;
   double max_norm = 0;
+
+  // From the values of y and g.
+  SEQFUSE_INLINE Weights weights(double y_value, double g_value) const {
+    return clips ? clipping_weights(y_value, max_norm) : Weights{y_value, g_value};
+  }
 };
 
 class Backend {
@@ -80,6 +85,11 @@ class Backend {
   virtual void reduce_axes(const AxisProblem& problem) const = 0;
   virtual void reduce_differences(const DifferenceProblem& problem) const = 0;
   virtual void map(const MapProblem& problem) const = 0;
+  // Sums terms of kDifference over the reduced axes of `layout`, whose index runs fastest in
+  // theirs. A backend may decline: the terms are then written out and summed a slice at a time.
+  virtual bool sum_differences(const MapProblem& /*terms*/, const AxisProblem& /*layout*/) const {
+    return false;
+  }
   // Takes any fold but kPowers.
   virtual void reduce_list(std::span<const Segment> list, const Reduction& reduction,
                            const Result& result) const = 0;

@@ -82,6 +82,7 @@ SEQFUSE_INLINE void with_formula(Formula formula, Body&& body) {
 // The y and g that all elements of a list share.
 struct Weights {
   double y = 1, g = 1;
+  bool writes_nothing = false;
 
   // y for elements computed in Real. One that Real cannot hold ties with none of them.
   template <class Real>
@@ -90,12 +91,10 @@ struct Weights {
   }
 };
 
-SEQFUSE_INLINE double clipping_factor(double norm, double max_norm) {
-  return max_norm / (norm + 1e-6);
-}
-
 // Weights for kProduct. A factor that would be denormal in float32 is applied in two steps.
-SEQFUSE_INLINE Weights clipping_weights(double factor) {
+SEQFUSE_INLINE Weights clipping_weights(double norm, double max_norm) {
+  const double factor = max_norm / (norm + 1e-6);
+  if (factor >= 1) return {.writes_nothing = true};
   return magnitude(factor) < 0x1p-100 ? Weights{0x1p-64, factor * 0x1p64} : Weights{1, factor};
 }
 

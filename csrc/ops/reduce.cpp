@@ -5,6 +5,7 @@
 
 #include "args/reduce_backend.h"
 #include "ops/autocast.h"
+#include "ops/clip_grad_norm.h"
 
 namespace seqfuse {
 
@@ -39,63 +40,6 @@ at::Tensor mse_loss_under_autocast(const at::Tensor& input, const at::Tensor& ta
   const at::Tensor cast = ops::autocast_mse_input(input, reduction);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   return ops::reductions().mse_loss.call(cast, target, reduction);
-}
-
-// The gradients that have elements, by device.
-std::vector<std::vector<at::Tensor>> group_by_device(at::TensorList grads) {
-  std::vector<std::vector<at::Tensor>> groups;
-  for (const at::Tensor& grad : grads) {
-    if (grad.numel() == 0) continue;
-    const auto group = std::ranges::find(groups, grad.device(),
-                                         [](const auto& members) { return members[0].device(); });
-    (group == groups.end() ? groups.emplace_back() : *group).push_back(grad);
-  }
-  return groups;
-}
-
-void check_finite(const at::Tensor& norm, double norm_type) {
-  const auto value = norm.item<double>();
-  TORCH_CHECK(std::isfinite(value), args::kClipGradNorm, ": the gradients' norm of order ",
-              norm_type, " is ", value,
-              ", which is non-finite, but error_if_nonfinite=True needs a finite one");
-}
-
-at::Tensor allocate_norm(at::TensorList grads, double /*max_norm*/, double norm_type,
-                         bool /*error_if_nonfinite*/) {
-  const at::ScalarType type = args::check_list(args::check_norm(args::kClipGradNorm, norm_type),
-                                               grads, /*on_one_device=*/false);
-  return at::zeros({}, grads[0].options().dtype(type));
-}
-
-at::Tensor clip_across_devices(at::TensorList grads, double max_norm, double norm_type,
-                               bool error_if_nonfinite) {
-  const ops::ReduceOperators& operators = ops::reductions();
-  at::Tensor result = allocate_norm(grads, max_norm, norm_type, error_if_nonfinite);
-  const auto groups = group_by_device(grads);
-  if (groups.empty()) return result;
-  std::vector<at::Tensor> parts;
-  parts.reserve(groups.size());
-  for (const auto& group : groups) {
-    parts.push_back(std::get<1>(operators.total_norm.call(group, norm_type)).to(result.device()));
-  }
-  const at::Tensor norm = vector_norm(parts, norm_type == 0 ? 1 : norm_type);  // counts add up
-  if (error_if_nonfinite) check_finite(norm, norm_type);
-  for (const auto& group : groups) operators.clip.call(group, norm.to(group[0].device()), max_norm);
-  return result.copy_(norm);
-}
-
-at::Tensor clip_gradients(at::TensorList grads, double max_norm, double norm_type,
-                          bool error_if_nonfinite) {
-  if (std::ranges::any_of(grads, [&](const at::Tensor& grad) {
-        return !grad.defined() || grad.layout() != at::kStrided ||
-               grad.device() != grads[0].device();
-      })) {
-    return clip_across_devices(grads, max_norm, norm_type, error_if_nonfinite);
-  }
-  auto [result, norm] = ops::reductions().total_norm.call(grads, norm_type);
-  if (error_if_nonfinite) check_finite(norm, norm_type);
-  ops::reductions().clip.call(grads, norm, max_norm);
-  return std::move(result);
 }
 
 }  // namespace
@@ -163,11 +107,14 @@ TORCH_LIBRARY_FRAGMENT(seqfuse, m) {
       "bool error_if_nonfinite=False) -> Tensor");
   // Its two halves, for one device.
   m.def("_total_norm(Tensor[] grads, float ord) -> (Tensor, Tensor)");
-  m.def("_clip_(Tensor(a!)[] grads, Tensor norm, float max_norm) -> ()");
+  m.def(
+      "_clip_(Tensor(a!)[] grads, Tensor norm, float max_norm, bool error_if_nonfinite=False) -> "
+      "()");
 
   using enum c10::DispatchKey;
-  m.impl("clip_grad_norm_", torch::dispatch(CompositeExplicitAutograd, TORCH_FN(clip_gradients)));
-  m.impl("clip_grad_norm_", torch::dispatch(Meta, TORCH_FN(allocate_norm)));
+  m.impl("clip_grad_norm_",
+         torch::dispatch(CompositeExplicitAutograd, TORCH_FN(ops::clip_gradients)));
+  m.impl("clip_grad_norm_", torch::dispatch(Meta, TORCH_FN(ops::allocate_norm)));
   for (const auto key : {AutocastCPU, AutocastCUDA}) {
     m.impl("mse_loss", torch::dispatch(key, TORCH_FN(mse_loss_under_autocast)));
   }

@@ -39,7 +39,7 @@ struct ReduceOperators {
       Find{"seqfuse::clip_grad_norm_"};
   Operator<std::tuple<at::Tensor, at::Tensor>(at::TensorList, double)> total_norm =
       Find{"seqfuse::_total_norm"};
-  Operator<void(at::TensorList, Tensor, double)> clip = Find{"seqfuse::_clip_"};
+  Operator<void(at::TensorList, Tensor, double, bool)> clip = Find{"seqfuse::_clip_"};
 };
 
 const ReduceOperators& reductions();

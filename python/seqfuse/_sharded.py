@@ -77,13 +77,8 @@ def clip_grad_norm_(
             norm = _across_ranks(norm, mesh, axis, order)
         norms.append(norm.to(device))
     norm = norms[0] if len(norms) == 1 else _joint_norm(norms, order)
-    if error_if_nonfinite and not math.isfinite(value := norm.item()):
-        raise RuntimeError(
-            f"clip_grad_norm_: the gradients' norm of order {order:g} is {value}, which is "
-            "non-finite, but error_if_nonfinite=True needs a finite one"
-        )
     for where, shards in scaled.items():
-        torch.ops.seqfuse._clip_(shards, norm.to(where), max_norm)
+        torch.ops.seqfuse._clip_(shards, norm.to(where), max_norm, error_if_nonfinite)
     if all(grad.dtype != torch.float64 for grad in grads):
         norm = norm.float()
     # As in PyTorch, the result is a DTensor, on which callers use full_tensor() or item().

@@ -55,6 +55,20 @@ def test_any_broadcast_layout_and_dtypes(device, data, shape, reduction):
     check_mse_loss(operand(), operand().neg_(), reduction)
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("own", [(), (70,), (9001, 1), (1, 70), (2, 1, 1), (9001, 70)])
+def test_large_broadcasts(device, own, reduction):
+    input = embedded(random_values((2, 9001, 70), torch.bfloat16, device), order=(1, 0, 2))
+    check_mse_loss(input, -random_values(own, torch.float32, device), reduction)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_many_axes_that_do_not_merge(device, reduction):
+    input = random_values((2,) * 18 + (3,), torch.float32, device)
+    target = -random_values((2, 1) * 9 + (3,), torch.float32, device)
+    check_mse_loss(input, target, reduction)
+
+
 def test_nothing_overflows_on_the_way(device):
     half = torch.tensor([300, 0], dtype=torch.float16, device=device)
     assert seqfuse.mse_loss(half, torch.zeros_like(half)).item() == 45_000

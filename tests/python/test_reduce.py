@@ -79,10 +79,15 @@ def test_broadcast_and_overlapping_input(device, dim):
     check_reduction("norm 2", values.unfold(0, 90, 1).unfold(0, 5, 1), dim)
 
 
-def test_many_axes_that_do_not_merge(device):
-    x = random_values((2,) * 16, torch.float32, device)
-    check_reduction("norm 2", x, tuple(range(0, 16, 2)))
-    check_reduction("l2_loss", x.permute(*reversed(range(16))), 3)
+@pytest.mark.parametrize("name", ["l2_loss", "mean", "norm 2", "norm inf", "norm 0", "norm 3"])
+def test_many_axes_that_do_not_merge(device, name):
+    """Large enough to be cut into slices, along kept axes or along reduced ones."""
+    x = random_values((2,) * 18 + (3,), torch.float32, device)
+    backward = name in ("l2_loss", "norm 2")
+    check_reduction(name, x, tuple(range(0, 16, 2)), backward=backward)
+    check_reduction(name, x.permute(*reversed(range(19))), 3, backward=backward)
+    x = embedded(random_values((2, 3, 5, 3, 7, 5, 9, 40), torch.bfloat16, device), gaps=[1] * 8)
+    check_reduction(name, x, tuple(range(1, 8)), keepdim=True, backward=backward)
 
 
 @pytest.mark.parametrize(("values", "loss"), [([1, 0, 3, 2], 7), ([300, 300], 90_000), ([], 0)])

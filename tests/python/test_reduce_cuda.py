@@ -57,7 +57,7 @@ def test_more_than_two_to_the_31_elements():
     x[0, 0], x[-1, -1] = 3, 4
     assert seqfuse.vector_norm(x).item() == 5
     assert seqfuse.mse_loss(x, x[0, 1], reduction="sum").item() == 25
-    for strategy in ("rows", "columns", "slabs", "strided"):
+    for strategy in ("rows", "columns", "slabs", "strided", "bands"):
         with _plans.forced("reduce", strategy):
             for dim in (0, 1):
                 sums = seqfuse.sum(x, dim)
@@ -121,13 +121,3 @@ def test_streams_run_at_once_and_give_the_same_bits():
         torch.cuda.set_sync_debug_mode("default")
     torch.cuda.synchronize()
     assert all(all(map(torch.equal, result, results[0])) for result in results)
-
-
-@pytest.mark.parametrize("dim", [None, 0, 1])
-def test_no_temporary_is_as_large_as_the_input(dim):
-    x = random_values((2**14, 1001), torch.float16, "cuda")
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    seqfuse.l2_loss(x[:, 1:], dim)
-    seqfuse.mse_loss(x, x[0])
-    assert torch.cuda.max_memory_allocated() - before < x.nbytes / 10

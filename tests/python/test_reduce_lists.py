@@ -46,6 +46,24 @@ def test_a_list_is_one_vector(device, name, dtypes, count, largest):
         )
 
 
+@pytest.mark.parametrize("norm_type", [1, 2, 3, math.inf])
+def test_a_large_gradient_with_gaps_is_clipped(device, norm_type):
+    memory = torch.randn(1001, 1200, device=device)
+    grads, gaps = [memory[:, ::2], torch.randn(9, device=device)], memory[:, 1::2].clone()
+    before = joined(grads)
+    want = torch.linalg.vector_norm(before, norm_type)
+    norm = seqfuse.clip_grad_norm_(with_gradients(grads), 1, norm_type)
+    assert relative_error(norm, want) < ROUNDING[norm.dtype]
+    check_each(grads, before / (want + 1e-6))
+    assert torch.equal(memory[:, 1::2], gaps)
+
+
+def test_a_gradient_whose_elements_share_memory_is_refused(device):
+    grad = torch.ones(2**18, device=device).expand(2, -1)
+    with pytest.raises(RuntimeError, match="single memory location"):
+        seqfuse.clip_grad_norm_(with_gradients([grad]), 1)
+
+
 def test_frozen_tensors_count_but_get_no_gradient(device):
     frozen = torch.tensor([4.0, -4], device=device)
     trained = torch.tensor([4.0, 1], device=device, requires_grad=True)

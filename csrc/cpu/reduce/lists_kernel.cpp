@@ -73,12 +73,8 @@ void reduce_list<kIsa>(std::span<const Segment> list, const Reduction& reduction
 
 template <>
 void map_list<kIsa>(std::span<const Segment> list, const ListMap& map) {
-  Weights weights{value_of(map.y), value_of(map.g)};
-  if (map.clips) {
-    const double factor = clipping_factor(weights.y, map.max_norm);
-    if (factor >= 1) return;
-    weights = clipping_weights(factor);
-  }
+  const Weights weights = map.weights(value_of(map.y), value_of(map.g));
+  if (weights.writes_nothing) return;
   const Pieces pieces(list);
   parallel_for(0, pieces.count(), 1, [&](int64_t first, int64_t last) {
     // From the end, which a reduction just before has left in the cache.

@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "cuda/common/ptx_memory.cuh"
-#include "cuda/reduce/totals.cuh"
+#include "cuda/reduce/walk.cuh"
 
 namespace seqfuse::cuda::reduce {
 namespace {
@@ -78,7 +78,7 @@ __device__ __forceinline__ void with_element_type(Dtype dtype, Body body) {
 
 template <class Real, bool kInVectors>
 struct Group {
-  static constexpr int kCount = kGroup<Real>, kApart = kInVectors ? 1 : kThreads;
+  static constexpr int kCount = kGroup<Real>;
   static constexpr int kWordsEach = sizeof(Real) / 4;
 
   // Elements as they were loaded. Nothing touches them, so all operands are in flight together.
@@ -86,7 +86,7 @@ struct Group {
     uint32_t words[kCount * kWordsEach] = {};
   };
 
-  __device__ bool has(int i) const { return kInVectors || i * kApart < left; }
+  __device__ bool has(int i) const { return kInVectors || i * apart < left; }
 
   __device__ __forceinline__ Loads load(const Source& source) const {
     Loads loads;
@@ -95,16 +95,15 @@ struct Group {
     const int64_t stride = source.indexer.levels[0].stride;
     int64_t offsets[kPlaces];
     if (source.indexer.slowest == 0) {
-      for (int i = 0; i < kPlaces; ++i) offsets[i] = first * stride + i * (kApart * stride);
+      for (int i = 0; i < kPlaces; ++i) offsets[i] = first * stride + i * (apart * stride);
     } else if (source.is_narrow) {
       uint32_t narrow[kPlaces];
-      for (int i = 0; i < kPlaces; ++i) narrow[i] = uint32_t(first) + i * kApart;
+      for (int i = 0; i < kPlaces; ++i) narrow[i] = uint32_t(first) + i * apart;
       narrow_offsets(source.indexer, narrow);
       for (int i = 0; i < kPlaces; ++i) offsets[i] = narrow[i];
     } else {
 #pragma unroll
-      for (int i = 0; i < kPlaces; ++i)
-        offsets[i] = wide_offset(source.indexer, first + i * kApart);
+      for (int i = 0; i < kPlaces; ++i) offsets[i] = wide_offset(source.indexer, first + i * apart);
     }
     const auto load_each = [&](auto bytes) {
       if (kInVectors && stride != 0) {
@@ -155,7 +154,7 @@ struct Group {
       for (int i = 0; i < kCount; ++i) rounded[i] = Accumulator<T>(values[i]);
       for (int i = 0; i < kCount; i += kEach) {
         Packed<T, kEach>::round(rounded + i)
-            .store(has(i), static_cast<T*>(result.data) + first + i * kApart);
+            .store(has(i), static_cast<T*>(result.data) + first + i * apart);
       }
     });
   }
@@ -176,6 +175,7 @@ struct Group {
 
   int64_t first;
   int left;  // elements from `first` on, up to a tile
+  int apart = kInVectors ? 1 : kThreads;
 };
 
 template <class Real, bool kInVectors>
@@ -193,6 +193,32 @@ __global__ void __launch_bounds__(kThreads, 4)
                                            [&](int i) { return a[i] - b[i]; });
   });
   conclude_block(sink, total);
+}
+
+// A slot's steps are neighbours in the flat index, and a group is one lane's batch of them.
+template <class Real>
+__global__ void __launch_bounds__(kThreads, 4)
+    sum_differences_kernel(const Real scale, const __grid_constant__ Source x,
+                           const __grid_constant__ Source y, const __grid_constant__ Source g,
+                           const __grid_constant__ Walk walk, const __grid_constant__ Sink sink) {
+  begin_pass(sink);
+  TotalOf<Real> total;
+  const int64_t batch = kGroup<Real> * walk.lanes;
+  const int64_t end = walk.slot() < walk.slot_count ? walk.step_count : 0;
+#pragma unroll 1
+  for (int64_t step = blockIdx.y * batch + walk.lane(); step < end; step += gridDim.y * batch) {
+    const Group<Real, false> group{walk.slot() * end + step, int(min(end - step, batch)),
+                                   walk.lanes};
+    const auto x_loads = group.load(x), y_loads = group.load(y), g_loads = group.load(g);
+    Real a[kGroup<Real>], b[kGroup<Real>], weights[kGroup<Real>];
+    group.widen(x, x_loads, a);
+    group.widen(y, y_loads, b);
+    group.widen(g, g_loads, weights);
+    add_batch<Sum, Real, kGroup<Real>>(sink.reduction, total, [&](int i) {
+      return evaluate<Formula::kDifference>(a[i], b[i], weights[i] * scale, 0);
+    });
+  }
+  walk.conclude<kThreads>(sink, total);
 }
 
 struct Mapping {
@@ -247,6 +273,16 @@ void reduce_differences(const DifferenceProblem& problem, int blocks, const Sink
     launch_dependent(differences_kernel<Real, kInVectors>, {unsigned(blocks), kThreads, 0, stream},
                      problem.count, Source(problem.x), Source(problem.y), sink);
   });
+}
+
+void sum_differences(const MapProblem& terms, const Pass& pass, const Sink& sink,
+                     cudaStream_t stream) {
+  const auto sum = [&]<class Real>(Real scale) {
+    launch_dependent(sum_differences_kernel<Real>, launch_of(pass, stream), scale, Source(terms.x),
+                     Source(terms.y), Source(terms.g), Walk(pass), sink);
+  };
+  if (terms.x.dtype == Dtype::kFloat64) return sum(terms.scale);
+  sum(float(terms.scale));
 }
 
 void map(const MapProblem& problem, int blocks, cudaStream_t stream) {

@@ -27,6 +27,8 @@ void reduce_rows(const AxisProblem& problem, const Plan& plan, const Sink& sink,
                  cudaStream_t stream);
 void reduce_columns(const AxisProblem& problem, const Plan& plan, const Sink& sink,
                     cudaStream_t stream);
+void reduce_bands(const AxisProblem& problem, const Plan& plan, const Sink& sink,
+                  cudaStream_t stream);
 void reduce_slabs(const AxisProblem& problem, const Plan& plan, const Sink& sink,
                   cudaStream_t stream);
 void reduce_strided(const AxisProblem& problem, const Plan& plan, const Sink& sink,
@@ -41,6 +43,8 @@ void merge_totals(TotalKind kind, const Pass& pass, const Sink& sink, cudaStream
 constexpr int kElementwiseBytes = kThreads * 32;
 void reduce_differences(const DifferenceProblem& problem, int blocks, const Sink& sink,
                         cudaStream_t stream);
+void sum_differences(const MapProblem& terms, const Pass& pass, const Sink& sink,
+                     cudaStream_t stream);
 void map(const MapProblem& problem, int blocks, cudaStream_t stream);
 
 // A list is cut into chunks, each of one tensor and for one warp.

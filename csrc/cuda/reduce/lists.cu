@@ -153,12 +153,8 @@ template <class List>
 __global__ void __launch_bounds__(kThreads, 4)
     map_list_kernel(const __grid_constant__ ListMap map, const __grid_constant__ List list) {
   await_dependency();
-  Weights weights{value_of(map.y), value_of(map.g)};
-  if (map.clips) {
-    const double factor = clipping_factor(weights.y, map.max_norm);
-    if (factor >= 1) return;
-    weights = clipping_weights(factor);
-  }
+  const Weights weights = map.weights(value_of(map.y), value_of(map.g));
+  if (weights.writes_nothing) return;
   // From the end, which a reduction just before has left in the cache.
   for_each_chunk(list, gridDim.x - 1 - blockIdx.x,
                  [&](auto zero, const ListEntry& entry, int64_t index) {

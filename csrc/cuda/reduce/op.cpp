@@ -35,8 +35,22 @@ void reduce_to_one(const Reduction& reduction, const Result& result, TotalKind k
   merge_totals(kind, plan_merge({}, {{blocks, 1}}, device_limits()), sink, stream());
 }
 
+// Runs `first_pass(sink)`, and the second pass if the plan has one.
+template <class FirstPass>
+void reduce_to_many(const AxisProblem& problem, const Plan& plan, TotalKind kind,
+                    const FirstPass& first_pass) {
+  c10::DataPtr totals;
+  if (plan.totals > 0) totals = workspace(plan.totals * plan.pass.splits * size_of(kind));
+  const Sink sink{problem.reduction, problem.result, totals.get(), plan.totals,
+                  Indexer(problem.placed)};
+  first_pass(sink);
+  if (plan.totals > 0) merge_totals(kind, plan.merge, sink, stream());
+}
+
+int accumulator_bytes(Dtype dtype) { return dtype == Dtype::kFloat64 ? 8 : 4; }
+
 int elementwise_blocks(int64_t count, Dtype dtype, int per_multiprocessor) {
-  const int64_t groups = ceil_div(count * (dtype == Dtype::kFloat64 ? 8 : 4), kElementwiseBytes);
+  const int64_t groups = ceil_div(count * accumulator_bytes(dtype), kElementwiseBytes);
   const int64_t most = device_limits().multiprocessors * per_multiprocessor;
   return static_cast<int>(std::min(groups, plan_overrides("reduce").value_or("blocks", most)));
 }
@@ -70,15 +84,21 @@ class CudaBackend final : public Backend {
   void reduce_axes(const AxisProblem& problem) const override {
     const Plan plan = make_plan(problem, device_limits(), plan_overrides("reduce"));
     report_plan("reduce", [&] { return describe(problem, plan); });
-    const TotalKind kind = total_kind(problem.reduction, problem.dtype);
-    c10::DataPtr totals;
-    if (plan.totals > 0) totals = workspace(plan.totals * plan.pass.splits * size_of(kind));
-    const Sink sink{problem.reduction, problem.result, totals.get(), plan.totals,
-                    Indexer(problem.placed)};
-    constexpr std::array kFirstPasses{reduce_rows, reduce_columns, reduce_strided, reduce_slabs,
-                                      reduce_thin};
-    kFirstPasses[static_cast<int>(plan.strategy)](problem, plan, sink, stream());
-    if (plan.totals > 0) merge_totals(kind, plan.merge, sink, stream());
+    constexpr std::array kFirstPasses{reduce_rows,  reduce_columns, reduce_strided,
+                                      reduce_slabs, reduce_thin,    reduce_bands};
+    reduce_to_many(problem, plan, total_kind(problem.reduction, problem.dtype),
+                   [&](const Sink& sink) {
+                     kFirstPasses[static_cast<int>(plan.strategy)](problem, plan, sink, stream());
+                   });
+  }
+
+  bool sum_differences(const MapProblem& terms, const AxisProblem& layout) const override {
+    const int batch = kElementwiseBytes / kThreads / accumulator_bytes(terms.x.dtype);
+    const Plan plan = plan_elementwise(layout, batch, device_limits(), plan_overrides("reduce"));
+    reduce_to_many(
+        layout, plan, total_kind(layout.reduction, terms.x.dtype),
+        [&](const Sink& sink) { reduce::sum_differences(terms, plan.pass, sink, stream()); });
+    return true;
   }
 
   void reduce_differences(const DifferenceProblem& problem) const override {

@@ -49,10 +49,9 @@ class PassPlanner {
   Pass across_slots(const Axes& slots, const Axes& steps) const;
   // Whichever of the two reads elements that lie closer together.
   Pass nearest(const Axes& slots, const Axes& steps) const;
-
- private:
   int splits(const Pass& pass, bool is_long, int fewest_batches) const;
 
+ private:
   const DeviceLimits& limits_;
   const PlanOverrides& overrides_;
   PassKernel kernel_;

@@ -24,15 +24,23 @@ class Planner {
         reduced_(problem.reduced[0]) {}
 
   Plan choose() const {
-    if (problem_.reduction.fold == Fold::kPowers) return powers();
+    if (problem_.reduction.fold == Fold::kPowers) return elementwise(kBatch);
     const std::string& forced = overrides_.strategy;
     if (forced == "strided") return strided(problem_.kept, problem_.reduced);
     if (forced == "rows" && reduced_.stride == 1) return rows();
     if (forced == "columns" && kept_.stride == 1) return columns();
     if (forced == "columns" && has_dense_rows()) return columns_of_rows();
+    if (forced == "bands" && has_bands()) return bands(kept_.size, reduced_);
     if (forced == "slabs" && fits_slab()) return slabs();
     if (forced == "thin" && is_thin()) return {Strategy::kThin};
     return reduced_.stride == 1 ? choose_along_rows() : choose_across_rows();
+  }
+
+  Plan elementwise(int batch) const {
+    const PassPlanner planner(
+        limits_, overrides_,
+        {.batch = batch, .step_bytes = bytes_, .slot_bytes = bytes_, .resident = 4});
+    return with_merge({Strategy::kStrided, planner.nearest(problem_.kept, problem_.reduced)});
   }
 
  private:
@@ -63,6 +71,7 @@ class Planner {
   bool is_small() const { return problem_.kept.count() * problem_.reduced.count() <= 1 << 16; }
   bool is_thin() const { return problem_.reduced.rank() <= 1 && reduced_.size <= kMostThinRows; }
   bool has_dense_rows() const { return reduced_.stride == 1 && kept_.stride == reduced_.size; }
+  bool has_bands() const { return kept_.stride == 1 && problem_.reduced.rank() == 1; }
   int64_t slab_columns() const { return kept_.stride == 1 ? kept_.size : 1; }
 
   // Whether `run` contiguous elements are whole words, wherever the other axes put them.
@@ -87,13 +96,6 @@ class Planner {
     plan.merge = plan_merge({{inner, 1}, {results / inner, folded * inner}},
                             {{folded, inner}, {plan.pass.splits, plan.totals}}, limits_);
     return plan;
-  }
-
-  Plan powers() const {
-    const PassPlanner planner(
-        limits_, overrides_,
-        {.batch = kBatch, .step_bytes = bytes_, .slot_bytes = bytes_, .resident = 4});
-    return with_merge({Strategy::kStrided, planner.nearest(problem_.kept, problem_.reduced)});
   }
 
   Plan strided(const Axes& kept, const Axes& reduced, int64_t folded = 1) const {
@@ -167,6 +169,41 @@ class Planner {
     return with_merge(columns_over(run, problem_.kept, steps), reduced_.size);
   }
 
+  // `run` contiguous columns take the place of the fastest kept axis.
+  Plan bands(int64_t run, Axis rows, int64_t folded = 1) const {
+    const int64_t per_matrix =
+        ceil_div(run, ceil_power(overrides_.value_or("slots", kThreads), kThreads));
+    const int width = static_cast<int>(ceil_div(run, per_matrix)), row_bytes = width * bytes_;
+    Bands bands{.rows = rows.size,
+                .columns = run,
+                .stride_bytes = rows.stride * bytes_,
+                .per_matrix = grid_size(ceil_div(run, width)),
+                .tile_rows = 0,
+                .pitch_bytes = row_bytes};
+    if (width != run || rows.stride != run) {
+      bands.pitch_bytes += kWordBytes + ((bands.stride_bytes - row_bytes) & (kWordBytes - 1));
+    }
+    const int most_rows = std::max(tile_bytes(kSlabBytes) / bands.pitch_bytes, 1);
+    Pass pass{.slots = problem_.kept.with(0, {int64_t{bands.per_matrix} * width, 1}),
+              .steps = {rows},
+              .slots_per_block = width};
+    pass.lanes = static_cast<int>(std::clamp<int64_t>(
+        overrides_.value_or("lanes", ceil_div(rows.size, 8)), 1, kThreads / width));
+    const PassPlanner planner(limits_, overrides_,
+                              {.batch = ceil_div(most_rows, pass.lanes),
+                               .step_bytes = bytes_,
+                               .slot_bytes = bytes_,
+                               .resident = int(overrides_.value_or("resident", 4))});
+    pass.splits = planner.splits(pass, /*is_long=*/true, /*fewest_batches=*/1);
+    const int64_t tiles = round_up(ceil_div(rows.size, most_rows), pass.splits);
+    bands.tile_rows = static_cast<int>(ceil_div(rows.size, tiles));
+    return with_merge({.strategy = Strategy::kBands, .pass = pass, .bands = bands}, folded);
+  }
+
+  int tile_bytes(int usual) const {
+    return static_cast<int>(std::clamp<int64_t>(overrides_.value_or("tile", usual), 1, kSlabBytes));
+  }
+
   Plan slabs() const {
     Plan plan{Strategy::kSlabs};
     Slabs& slabs = plan.slabs;
@@ -174,16 +211,18 @@ class Planner {
     slabs.rows = static_cast<int>(reduced_.size);
     slabs.count = problem_.kept.count() / slabs.columns;
     const int slab_bytes = slabs.rows * slabs.columns * bytes_;
-    const int64_t tile_bytes =
-        std::min<int64_t>(overrides_.value_or("tile", kTileBytes), kSlabBytes);
-    slabs.per_block = static_cast<int>(std::max<int64_t>(
-        std::min(tile_bytes / slab_bytes, ceil_div(slabs.count, 2 * limits_.multiprocessors)), 1));
+    slabs.per_block = static_cast<int>(
+        std::max<int64_t>(std::min<int64_t>(tile_bytes(kTileBytes) / slab_bytes,
+                                            ceil_div(slabs.count, 2 * limits_.multiprocessors)),
+                          1));
     const int results = slabs.per_block * slabs.columns;
     while (slabs.lanes < kWarpSize && 2 * slabs.lanes * results <= kThreads &&
            slabs.lanes * kBatch < slabs.rows) {
       slabs.lanes *= 2;
     }
     slabs.lanes = ceil_power(overrides_.value_or("lanes", slabs.lanes), kWarpSize);
+    slabs.threads = std::min<int>(round_up(results * slabs.lanes, kWarpSize),
+                                  overrides_.value_or("threads", kThreads));
     if (slab_bytes % kWordBytes == 0) {
       const int even_rows = slabs.rows & -slabs.rows;
       const int even_bytes = (slabs.columns & -slabs.columns) * bytes_;
@@ -217,8 +256,13 @@ Plan make_plan(const AxisProblem& problem, const DeviceLimits& limits,
   return Planner(problem, limits, overrides).choose();
 }
 
+Plan plan_elementwise(const AxisProblem& problem, int batch, const DeviceLimits& limits,
+                      const PlanOverrides& overrides) {
+  return Planner(problem, limits, overrides).elementwise(batch);
+}
+
 std::string describe(const AxisProblem& problem, const Plan& plan) {
-  constexpr const char* kNames[] = {"rows", "columns", "strided", "slabs", "thin"};
+  constexpr const char* kNames[] = {"rows", "columns", "strided", "slabs", "thin", "bands"};
   std::ostringstream out;
   out << name_of(problem.dtype) << " kept=" << problem.kept << " reduced=" << problem.reduced
       << " -> " << kNames[static_cast<int>(plan.strategy)];

@@ -20,15 +20,27 @@ enum class Strategy : uint8_t {
   kStrided,  // any layout: a slot is one result, and a step a comb of kTeeth elements
   kSlabs,    // a dense (A, R, C) with a small R·C, staged through shared memory
   kThin,     // one short reduced axis
+  kBands,    // the fastest axis is kept, in rows of any alignment, staged through shared memory
 };
 
 struct Slabs {
   int64_t count = 0;          // A
   int rows = 0, columns = 0;  // R and C
-  int per_block = 0;
+  int per_block = 0, threads = 0;
   int lanes = 1;  // that share a result
   // Slab a is read from row (a * skew / 128 * skew_rows) & skew_mask on, against bank conflicts.
   int skew = 0, skew_rows = 0, skew_mask = 0;
+};
+
+// Matrices of `rows` × `columns`, each cut into bands as wide as a block's slots.
+struct Bands {
+  int64_t rows, columns;
+  int64_t stride_bytes;
+  unsigned per_matrix;
+  int tile_rows;
+  // Of a staged row: the stride if rows adjoin, or else the same modulo a word, with a word to
+  // spare.
+  int pitch_bytes;
 };
 
 // The elements of one strided step, evenly spaced along the fastest or the slowest reduced axis.
@@ -44,10 +56,11 @@ struct Comb {
 
 struct Plan {
   Strategy strategy;
-  Pass pass = {};          // of the first three strategies
+  Pass pass = {};          // of all but slabs and thin
   bool is_ragged = false;  // of rows: a slot has one run, of any alignment and length
   Comb comb = {};
   Slabs slabs = {};
+  Bands bands = {};
   int64_t totals = 0;  // that each split writes; 0 if there is no second pass
   Pass merge = {};     // over those totals
 };
@@ -55,6 +68,10 @@ struct Plan {
 // A forced strategy that cannot take the problem leaves the choice to the planner.
 Plan make_plan(const AxisProblem& problem, const DeviceLimits& limits,
                const PlanOverrides& overrides);
+
+// For a kernel whose step is one element, of which a thread takes `batch` at once.
+Plan plan_elementwise(const AxisProblem& problem, int batch, const DeviceLimits& limits,
+                      const PlanOverrides& overrides);
 
 std::string describe(const AxisProblem& problem, const Plan& plan);
 

@@ -1,0 +1,146 @@
+// One reduction of a list of tensors, its gradients, and clipping, on any backend. All dense
+// tensors go to the backend together, and those with gaps one by one.
+#pragma once
+
+#include <ATen/MemoryOverlap.h>
+
+#include "args/reduce_tensor.h"
+
+namespace seqfuse::args {
+
+using Segments = std::vector<reduce::Segment>;
+
+inline void append_dense(Segments& list, const at::Tensor& input, void* output = nullptr) {
+  if (input.numel() == 0) return;
+  list.push_back({input.const_data_ptr(), output, input.numel(), dtype_of(input)});
+}
+
+// As empty_like for each small, dense tensor, but cut from one allocation a dtype: one each would
+// cost more than all else that is done to them. Other entries are undefined.
+inline std::vector<at::Tensor> pack_small(at::TensorList tensors) {
+  constexpr int64_t kMostElements = 1 << 16, kAlignment = 32;
+  const auto room = [](const at::Tensor& tensor) {
+    const bool is_packed = tensor.numel() <= kMostElements && tensor.is_non_overlapping_and_dense();
+    return is_packed ? round_up(tensor.numel(), kAlignment) : 0;
+  };
+  struct Pool {
+    at::Tensor memory;
+    int64_t left = 0;
+  };
+  std::array<Pool, 4> pools;
+  const auto pool_of = [&](const at::Tensor& tensor) -> Pool& {
+    return pools[static_cast<size_t>(dtype_of(tensor))];
+  };
+  for (const at::Tensor& tensor : tensors) pool_of(tensor).left += room(tensor);
+  std::vector<at::Tensor> parts(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const at::Tensor& tensor = tensors[i];
+    if (room(tensor) == 0) continue;
+    auto& [memory, left] = pool_of(tensor);
+    if (!memory.defined()) memory = at::empty({left}, tensor.options());
+    parts[i] = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(memory.storage()),
+                                                        memory.key_set(), memory.dtype());
+    parts[i].unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
+                                                          memory.numel() - left);
+    left -= room(tensor);
+  }
+  return parts;
+}
+
+// Fills the scalar `result`, and the float64 `unrounded` if it is defined.
+inline void reduce_tensors(const reduce::Backend& backend, const reduce::Reduction& how,
+                           at::TensorList inputs, const at::Tensor& result,
+                           const at::Tensor& unrounded = {}) {
+  Segments list;
+  list.reserve(inputs.size());
+  std::vector<at::Tensor> apart;
+  for (const at::Tensor& input : inputs) {
+    if (input.is_non_overlapping_and_dense() && how.fold != reduce::Fold::kPowers) {
+      append_dense(list, input);
+    } else if (input.numel() > 0) {
+      apart.push_back(input);
+    }
+  }
+  if (apart.empty()) {
+    reduce::Result where = result_of(result);
+    if (unrounded.defined()) where.unrounded = unrounded.mutable_data_ptr<double>();
+    if (!list.empty()) return backend.reduce_list(list, how, where);
+    result.zero_();
+    if (unrounded.defined()) unrounded.zero_();
+    return;
+  }
+  const int64_t count = std::ssize(apart) + (list.empty() ? 0 : 1);
+  const at::Tensor parts = at::empty({count}, result.options().dtype(at::kDouble));
+  for (int64_t i = 0; i < std::ssize(apart); ++i) {
+    reduce_axes(backend, how, apart[i], all_axes(apart[i]), parts[i]);
+  }
+  if (!list.empty()) backend.reduce_list(list, how, result_of(parts[-1]));
+  join_parts(backend, how, parts, result);
+  if (unrounded.defined()) join_parts(backend, how, parts, unrounded);
+}
+
+// `outputs` are as empty_like(inputs) gives them.
+inline void map_tensors(const reduce::Backend& backend, const reduce::ListMap& map,
+                        at::TensorList inputs, at::TensorList outputs) {
+  Segments list;
+  list.reserve(inputs.size());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const bool is_dense = inputs[i].is_non_overlapping_and_dense();
+    append_dense(list, is_dense ? inputs[i] : outputs[i].copy_(inputs[i]),
+                 outputs[i].mutable_data_ptr());
+  }
+  if (!list.empty()) backend.map_list(list, map);
+}
+
+// As differentiate_axes, where `grad` and `norm` are single numbers.
+inline void differentiate_list(const reduce::Backend& backend, const Statistic& statistic,
+                               const at::Tensor& grad, at::TensorList inputs,
+                               const at::Tensor& norm, at::TensorList gradients) {
+  using enum reduce::Formula;
+  if (statistic.order == 0) {
+    for (const at::Tensor& gradient : gradients) gradient.zero_();
+  } else if (statistic.is_extreme()) {
+    const at::Tensor ties = at::empty({}, norm.options());
+    map_tensors(backend, {kTie, 1, number_of(norm), {}}, inputs, gradients);
+    reduce_tensors(backend, kCountTies, gradients, ties);
+    map_tensors(backend, {kUnit, 1, number_of(ties), number_of(grad)}, gradients, gradients);
+  } else {
+    map_tensors(backend, {slope_of(statistic), statistic.order, number_of(norm), number_of(grad)},
+                inputs, gradients);
+  }
+}
+
+inline void clip_tensors(const reduce::Backend& backend, at::TensorList grads,
+                         const at::Tensor& norm, double max_norm) {
+  const reduce::ListMap map{reduce::Formula::kProduct, 2, number_of(norm), {}, true, max_norm};
+  Segments list;
+  list.reserve(grads.size());
+  for (const at::Tensor& grad : grads) {
+    grad.unsafeGetTensorImpl()->bump_version();
+    if (grad.is_non_overlapping_and_dense()) {
+      append_dense(list, grad, grad.mutable_data_ptr());
+      continue;
+    }
+    at::assert_no_internal_overlap(grad);
+    for (const Slice& slice : slices_of(grad, all_axes(grad))) {
+      const at::Tensor place = slice.of(grad), copy = place.clone();
+      map_tensors(backend, map, copy, copy);
+      place.copy_(copy);
+    }
+  }
+  // Gradients that share memory are scaled one after the other, as stock PyTorch scales them.
+  std::ranges::sort(list, {}, &reduce::Segment::input);
+  size_t apart = 0;
+  const void* end = nullptr;
+  for (const reduce::Segment segment : list) {
+    if (std::less<>{}(segment.input, end)) {
+      backend.map_list({&segment, 1}, map);
+    } else {
+      end = static_cast<const char*>(segment.input) + segment.count * size_of(segment.dtype);
+      list[apart++] = segment;
+    }
+  }
+  if (apart > 0) backend.map_list({list.data(), apart}, map);
+}
+
+}  // namespace seqfuse::args
