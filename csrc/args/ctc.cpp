@@ -1,5 +1,7 @@
 #include "args/ctc.h"
 
+#include <ATen/TensorSubclassLikeUtils.h>
+
 #include <algorithm>
 #include <array>
 #include <cstdio>
@@ -53,7 +55,41 @@ Integers integers_of(const at::Tensor& tensor) {
           tensor.scalar_type() == at::kLong};
 }
 
+// The largest of the lengths, which are on the CPU, and at least 0.
+int64_t longest_of(const at::Tensor& lengths) {
+  const at::Tensor readable = as_int32_or_int64(lengths);
+  const Integers values = integers_of(readable);
+  int64_t longest = 0;
+  for (int64_t i = 0; i < readable.numel(); ++i) longest = std::max(longest, values[i]);
+  return longest;
+}
+
+at::Tensor as_vector(const at::Tensor& lengths) {
+  return lengths.dim() == 1 ? lengths : lengths.reshape({-1});
+}
+
+// Lengths on the host tell how wide the lattice has to be, unless they are being traced.
+std::optional<int64_t> longest_if_known(const at::Tensor& lengths) {
+  if (!lengths.is_cpu() || at::isTensorSubclassLike(lengths)) return std::nullopt;
+  check_integral("ctc_loss", "target_lengths", lengths);
+  return longest_of(lengths);
+}
+
 }  // namespace
+
+CtcBatch as_ctc_batch(const at::Tensor& scores, const at::Tensor& targets,
+                      const at::Tensor& input_lengths, const at::Tensor& target_lengths) {
+  TORCH_CHECK(scores.dim() == 2 || scores.dim() == 3, "ctc_loss: log_probs has shape ",
+              scores.sym_sizes(), ", but needs (T, N, C) or (T, C)");
+  const bool is_batched = scores.dim() == 3;
+  const at::Tensor counts = as_vector(target_lengths);
+  return {is_batched ? scores : scores.unsqueeze(1),
+          !is_batched && targets.dim() == 1 ? targets.unsqueeze(0) : targets,  // it may be padded
+          as_vector(input_lengths),
+          counts,
+          longest_if_known(counts),
+          is_batched};
+}
 
 at::TensorOptions CtcCall::real_options() const {
   return scores.options().dtype(accumulator_type(scores.scalar_type()));
@@ -114,14 +150,6 @@ void check_edit_distance(const at::Tensor& a, const at::Tensor& b, const at::Ten
               ", but needs (", a.sym_size(0), ", S)");
   check_lengths(kOp, "a_lengths", a_lengths, a.sym_size(0), a.device());
   check_lengths(kOp, "b_lengths", b_lengths, a.sym_size(0), a.device());
-}
-
-int64_t longest_of(const at::Tensor& lengths) {
-  const at::Tensor readable = as_int32_or_int64(lengths);
-  const Integers values = integers_of(readable);
-  int64_t longest = 0;
-  for (int64_t i = 0; i < readable.numel(); ++i) longest = std::max(longest, values[i]);
-  return longest;
 }
 
 CtcViews::CtcViews(const CtcCall& call, CtcScores& scores, CtcTargets* targets)

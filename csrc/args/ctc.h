@@ -11,6 +11,20 @@
 
 namespace seqfuse::args {
 
+// ctc_loss's tensors, which may be one sequence's, as a batch.
+struct CtcBatch {
+  at::Tensor scores, targets, input_lengths, target_lengths;
+  std::optional<int64_t> longest;  // of target_lengths, if the host can read them
+  bool was_batched;
+
+  at::Tensor shaped_as_given(const at::Tensor& loss) const {
+    return was_batched || loss.dim() == 0 ? loss : loss.squeeze(0);
+  }
+};
+
+CtcBatch as_ctc_batch(const at::Tensor& scores, const at::Tensor& targets,
+                      const at::Tensor& input_lengths, const at::Tensor& target_lengths);
+
 // Arguments whose shapes, dtypes and devices are checked. Sizes may be symbolic.
 struct CtcCall {
   const char* op;
@@ -41,9 +55,6 @@ void check_ctc_reduction(int64_t reduction);
 void check_ctc_beam(int64_t beam_width, int64_t nbest);
 void check_edit_distance(const at::Tensor& a, const at::Tensor& b, const at::Tensor& a_lengths,
                          const at::Tensor& b_lengths);
-
-// The largest of the lengths, which are on the CPU, and at least 0.
-int64_t longest_of(const at::Tensor& lengths);
 
 // Makes views of one call's tensors, checks the values that are on the host, and owns whatever it
 // had to convert. A view is on its tensor's device: a GPU backend uploads those in on_host().

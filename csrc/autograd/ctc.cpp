@@ -1,3 +1,5 @@
+#include "args/ctc.h"
+
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -44,6 +46,7 @@ class CtcLoss : public torch::autograd::Function<CtcLoss> {
         {log_probs, *workspace, settings.targets, settings.input_lengths, settings.target_lengths});
     context->saved_data["blank"] = settings.blank;
     context->saved_data["reduction"] = settings.reduction;
+    context->saved_data["zero_infinity"] = settings.zero_infinity;
     context->saved_data["normalize"] = settings.normalize;
     context->saved_data["longest"] = settings.longest;
     return loss;
@@ -57,7 +60,7 @@ class CtcLoss : public torch::autograd::Function<CtcLoss> {
                             saved[4],
                             context->saved_data["blank"].toInt(),
                             context->saved_data["reduction"].toInt(),
-                            /*zero_infinity=*/true,  // the gradient is the same either way
+                            context->saved_data["zero_infinity"].toBool(),
                             context->saved_data["normalize"].toBool(),
                             context->saved_data["longest"].toOptional<int64_t>()};
     if (needs_composite_backward(upstream)) {
@@ -93,7 +96,26 @@ std::tuple<Tensor, Tensor> differentiable_loss(const Tensor& log_probs, const Te
   return {std::move(loss), std::move(workspace)};
 }
 
+// torch.func cannot enter a C++ autograd node, so it gets the composite twin.
+Tensor loss_for_torch_func(const Tensor& log_probs, const Tensor& targets,
+                           const Tensor& input_lengths, const Tensor& target_lengths, int64_t blank,
+                           int64_t reduction, bool zero_infinity, bool normalize) {
+  const args::CtcBatch batch =
+      args::as_ctc_batch(log_probs, targets, input_lengths, target_lengths);
+  // The kernels check the values.
+  ops::ctc_loss_forward(batch.scores.detach(), batch.targets, batch.input_lengths,
+                        batch.target_lengths, blank, reduction, zero_infinity, normalize,
+                        batch.longest, /*save=*/false);
+  return batch.shaped_as_given(composite_ctc_loss(batch.scores, batch.targets, batch.input_lengths,
+                                                  batch.target_lengths, blank, reduction,
+                                                  zero_infinity, normalize));
+}
+
 }  // namespace
+
+TORCH_LIBRARY_IMPL(seqfuse, FuncTorchDynamicLayerFrontMode, m) {
+  m.impl("ctc_loss", TORCH_FN(loss_for_torch_func));
+}
 
 TORCH_LIBRARY_IMPL(seqfuse, Autograd, m) {
   m.impl("_ctc_loss", TORCH_FN(differentiable_loss));

@@ -70,7 +70,10 @@ at::Tensor composite_ctc_loss(const at::Tensor& log_probs, const at::Tensor& tar
   const at::Tensor likelihood = add_logarithms(on_blank, shifted_up(on_label, kImpossible))
                                     .gather(1, counts.clamp_max(width));
 
-  const at::Tensor is_infinite = likelihood.lt(kImpossible / 2).logical_or(counts.gt(width));
+  const at::ScalarType real = args::accumulator_type(log_probs.scalar_type());
+  const double least =
+      zero_infinity && real == at::kFloat ? std::numeric_limits<float>::lowest() : kImpossible / 2;
+  const at::Tensor is_infinite = likelihood.lt(least).logical_or(counts.gt(width));
   const double infinite = zero_infinity ? 0 : std::numeric_limits<double>::infinity();
   at::Tensor loss = at::where(is_infinite, infinite, likelihood.neg());
   if (reduction == at::Reduction::Mean) {
@@ -78,7 +81,7 @@ at::Tensor composite_ctc_loss(const at::Tensor& log_probs, const at::Tensor& tar
   } else {
     loss = reduction == at::Reduction::Sum ? loss.sum() : loss.squeeze(1);
   }
-  return loss.to(args::accumulator_type(log_probs.scalar_type()));
+  return loss.to(real);
 }
 
 }  // namespace seqfuse::autograd

@@ -81,8 +81,8 @@ struct BestScore {
   static SEQFUSE_INLINE BestScore one() { return {Math::constant(0)}; }
 
   // Neither NaN nor +inf gets in.
-  static SEQFUSE_INLINE BestScore exp(Value score) {
-    return {score < -kImpossible ? score : Math::constant(kImpossible)};
+  static SEQFUSE_INLINE BestScore exp(Value score, Value shift) {
+    return {score < -kImpossible ? score - shift : Math::constant(kImpossible)};
   }
 
   friend SEQFUSE_INLINE BestScore operator*(const BestScore& a, const BestScore& b) {

@@ -44,6 +44,14 @@ SEQFUSE_INLINE Integer ctc_workspace_size(const Integer& steps, const Integer& b
   return saving ? scales + batch * ctc_chunks(steps) * ctc_checkpoint_size(width) : scales;
 }
 
+// Below 2 to this power, a float32 sweep is no longer exact: see core/ctc_extreme.h.
+constexpr float kCtcExtremeExponent = -0x1p22f;
+
+template <class Weight>
+SEQFUSE_INLINE bool ctc_is_extreme(const Weight& likelihood) {
+  return Weight::Format::kIsFloat && likelihood.exponent < kCtcExtremeExponent;
+}
+
 struct CtcLossProblem {
   CtcScores scores;
   CtcTargets targets;
@@ -56,6 +64,13 @@ struct CtcLossProblem {
   SEQFUSE_INLINE Real* checkpoint(int64_t sample, int chunk) const {
     return static_cast<Real*>(workspace) + (sample * ctc_chunks(scores.steps) + chunk) *
                                                ctc_checkpoint_size(int64_t{targets.width});
+  }
+
+  // What an extreme sample has instead of checkpoints: each label's posterior, then the blank's.
+  template <class Real>
+  SEQFUSE_INLINE Real* posteriors(const CtcTarget& target, int frame) const {
+    return checkpoint<Real>(target.sample, frame / kCtcChunk) +
+           frame % kCtcChunk * (int64_t{target.count} + 1);
   }
 
   // Normalized, over the product of e^shift. The mantissa is NaN if the loss is.
@@ -84,9 +99,15 @@ struct CtcLossProblem {
   SEQFUSE_INLINE double conclude(int64_t sample, Weight likelihood, double excess) const {
     likelihood = likelihood.normalized();
     if (std::isnan(excess)) likelihood = {typename Weight::Real(excess), 0};
-    likelihoods<Weight>()[sample] = likelihood;
-    if (zero_infinity && likelihood.is_zero()) return 0;
-    return (excess - likelihood.log()) * share<double>(sample);
+    return record(sample, likelihood, excess - likelihood.log());
+  }
+
+  template <class Weight>
+  SEQFUSE_INLINE double record(int64_t sample, const Weight& likelihood, double loss) const {
+    using Real = typename Weight::Real;
+    const bool is_dropped = zero_infinity && loss > std::numeric_limits<Real>::max();
+    likelihoods<Weight>()[sample] = is_dropped ? Weight::zero() : likelihood;
+    return is_dropped ? 0 : loss * share<double>(sample);
   }
 };
 

@@ -51,6 +51,8 @@ struct ScalarWideMath {
 
   static SEQFUSE_INLINE Value constant(Real value) { return value; }
   static SEQFUSE_INLINE Value fma(Value a, Value b, Value c) { return std::fma(a, b, c); }
+  // Like fma, for a sum that cancels: a float32 product must not be rounded.
+  static SEQFUSE_INLINE Value fused(Value a, Value b, Value c) { return std::fma(a, b, c); }
   static SEQFUSE_INLINE Value round(Value value) { return std::rint(value); }
 
   // `b` where `a` is NaN.
@@ -96,13 +98,15 @@ struct alignas(sizeof(typename Math::Value) <= 8 ? 2 * sizeof(typename Math::Val
 
   // e^score for score <= 0; zero for NaN.
   static SEQFUSE_INLINE Wide exp(Value score) {
-    score = Math::max(score, Math::constant(Format::kFloor * std::numbers::ln2_v<Real>));
-    const Value exponent = Math::round(score * std::numbers::log2e_v<Real>);
-    Value rest = Math::fma(exponent, Math::constant(-Format::kLn2High), score);
-    rest = Math::fma(exponent, Math::constant(-Format::kLn2Low), rest);
-    // Once the exponent is rounded, the rest is noise.
-    rest = rest * rest < Real(0.25) ? rest : Math::constant(0);
-    return {taylor<0>(rest, 1), exponent};
+    return exp_of(score, [](Value rest) { return rest; });
+  }
+
+  // e^(score - shift) for score <= shift. Far below the shift, the difference would round away much
+  // of the result: what it loses is found by Fast2Sum, and put back.
+  static SEQFUSE_INLINE Wide exp(Value score, Value shift) {
+    const Value lower = score < -shift ? score : -shift, upper = Math::max(score, -shift);
+    const Value difference = score - shift, lost = upper - (difference - lower);
+    return exp_of(difference, [&](Value rest) { return rest + lost; });
   }
 
   friend SEQFUSE_INLINE Wide operator*(const Wide& a, const Wide& b) {
@@ -140,6 +144,17 @@ struct alignas(sizeof(typename Math::Value) <= 8 ? 2 * sizeof(typename Math::Val
   }
 
  private:
+  template <class Correct>
+  static SEQFUSE_INLINE Wide exp_of(Value score, const Correct& correct) {
+    score = Math::max(score, Math::constant(Format::kFloor * std::numbers::ln2_v<Real>));
+    const Value exponent = Math::round(score * std::numbers::log2e_v<Real>);
+    Value rest = Math::fused(exponent, Math::constant(-Format::kLn2High), score);
+    rest = correct(Math::fma(exponent, Math::constant(-Format::kLn2Low), rest));
+    // Once the exponent is rounded, the rest is noise.
+    rest = rest * rest < Real(0.5) ? rest : Math::constant(0);
+    return {taylor<0>(rest, 1), exponent};
+  }
+
   template <int kTerm>
   static SEQFUSE_INLINE Value taylor(Value x, double coefficient) {
     if constexpr (kTerm == Format::kExpTerms) {

@@ -1,8 +1,6 @@
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <seqfuse/ctc.h>
 
 #include "args/ctc_backend.h"
-#include "autograd/ctc_composite.h"
 #include "ops/ctc_loss.h"
 #include "ops/dispatch.h"
 
@@ -15,37 +13,14 @@ using SixTensors = std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor>;
 
 using ops::find_operator;
 
-Tensor as_vector(const Tensor& lengths) {
-  return lengths.dim() == 1 ? lengths : lengths.reshape({-1});
-}
-
-// Lengths on the host tell how wide the lattice has to be, unless they are being traced.
-std::optional<int64_t> longest_if_known(const Tensor& lengths) {
-  if (!lengths.is_cpu() || at::isTensorSubclassLike(lengths)) return std::nullopt;
-  args::check_integral("ctc_loss", "target_lengths", lengths);
-  return args::longest_of(lengths);
-}
-
-// torch.func cannot enter a C++ autograd node, so it gets the composite twin.
-template <bool kComposite>
 Tensor loss_of_any_shape(const Tensor& log_probs, const Tensor& targets,
                          const Tensor& input_lengths, const Tensor& target_lengths, int64_t blank,
                          int64_t reduction, bool zero_infinity, bool normalize) {
-  TORCH_CHECK(log_probs.dim() == 2 || log_probs.dim() == 3, "ctc_loss: log_probs has shape ",
-              log_probs.sym_sizes(), ", but needs (T, N, C) or (T, C)");
-  const bool is_batched = log_probs.dim() == 3;
-  const Tensor scores = is_batched ? log_probs : log_probs.unsqueeze(1);
-  const Tensor frames = as_vector(input_lengths), counts = as_vector(target_lengths);
-  // One sequence's targets may be padded.
-  const Tensor labels = !is_batched && targets.dim() == 1 ? targets.unsqueeze(0) : targets;
-  Tensor loss = std::get<0>(ops::ctc_loss_forward(kComposite ? scores.detach() : scores, labels,
-                                                  frames, counts, blank, reduction, zero_infinity,
-                                                  normalize, longest_if_known(counts), false));
-  if constexpr (kComposite) {  // the kernels have checked the values
-    loss = autograd::composite_ctc_loss(scores, labels, frames, counts, blank, reduction,
-                                        zero_infinity, normalize);
-  }
-  return is_batched || loss.dim() == 0 ? loss : loss.squeeze(0);
+  const args::CtcBatch batch =
+      args::as_ctc_batch(log_probs, targets, input_lengths, target_lengths);
+  return batch.shaped_as_given(std::get<0>(ops::ctc_loss_forward(
+      batch.scores, batch.targets, batch.input_lengths, batch.target_lengths, blank, reduction,
+      zero_infinity, normalize, batch.longest, /*save=*/false)));
 }
 
 template <class Result, class Tuple>
@@ -78,7 +53,7 @@ Tensor ops::ctc_loss_backward(const Tensor& grad_output, const Tensor& workspace
 
 Tensor ctc_loss(const Tensor& log_probs, const Tensor& targets, const Tensor& input_lengths,
                 const Tensor& target_lengths, const CTCLossOptions& options) {
-  static const auto op = find_operator<decltype(loss_of_any_shape<false>)>("seqfuse::ctc_loss");
+  static const auto op = find_operator<decltype(loss_of_any_shape)>("seqfuse::ctc_loss");
   return op.call(log_probs, targets, input_lengths, target_lengths, options.blank(),
                  options.reduction(), options.zero_infinity(), options.normalize());
 }
@@ -143,11 +118,7 @@ TORCH_LIBRARY_FRAGMENT(seqfuse, m) {
 }
 
 TORCH_LIBRARY_IMPL(seqfuse, CompositeImplicitAutograd, m) {
-  m.impl("ctc_loss", TORCH_FN(loss_of_any_shape<false>));
-}
-
-TORCH_LIBRARY_IMPL(seqfuse, FuncTorchDynamicLayerFrontMode, m) {
-  m.impl("ctc_loss", TORCH_FN(loss_of_any_shape<true>));
+  m.impl("ctc_loss", TORCH_FN(loss_of_any_shape));
 }
 
 TORCH_LIBRARY_IMPL(seqfuse, Meta, m) { args::CtcKernels<void>::register_in(m); }

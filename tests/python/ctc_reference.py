@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 import seqfuse
 
+GRADIENT_ERRORS = {torch.half: 1e-3, torch.bfloat16: 4e-3, torch.float: 1e-5, torch.double: 1e-10}
+
 
 def random_problem(device, steps, batch, classes, labels, dtype=torch.float32, blank=0, scale=1.0):
     """Logits, padded targets and both lengths. Only the first sample has the full sizes."""
@@ -34,6 +36,18 @@ def stock_loss_and_gradient(logits, targets, frames, counts, blank=0, reduction=
     integers = targets.cpu().clamp_min(0), frames.cpu(), counts.cpu()
     loss = F.ctc_loss(logits.log_softmax(2), *integers, blank, reduction, zero_infinity=True)
     return loss.detach(), torch.autograd.grad(loss.sum(), logits)[0]
+
+
+def check_against_stock(problem, blank=0, reduction="sum"):
+    dtype = problem[0].dtype
+    loss, gradient = loss_and_gradient(*problem, blank, reduction, zero_infinity=True)
+    want_loss, want_gradient = stock_loss_and_gradient(*problem, blank, reduction)
+    assert (loss.dtype, gradient.dtype) == (torch.promote_types(dtype, torch.float), dtype)
+    error = 1e-12 if dtype == torch.double else 1e-6
+    torch.testing.assert_close(loss.cpu().double(), want_loss, rtol=error, atol=error)
+    # A gradient near 0 is the difference of two numbers near 1, and has their rounding.
+    allowed = GRADIENT_ERRORS[dtype] * max(want_gradient.norm(), 0.02)
+    assert (gradient.cpu() - want_gradient).norm() < allowed
 
 
 def collapse(path, blank):

@@ -28,6 +28,12 @@ def main():
         seqfuse.ctc_beam_search(logits[:12], nbest=2)
         with _plans.forced("ctc_beam_search", "global", warps=1):
             seqfuse.ctc_beam_search(logits[:6], beam_width=40)
+    logits, targets, *lengths = random_problem("cuda", 51, 3, 301, 35)
+    logits[:, :, targets[0, 0]] = -1e9  # on every path
+    with _plans.forced("ctc_loss", warps=1):
+        loss_and_gradient(logits, targets, *lengths)
+    loss_and_gradient(logits, targets, *lengths)
+    seqfuse.ctc_loss(logits, targets, *lengths)
     torch.cuda.synchronize()
 
 

@@ -9,28 +9,14 @@ from hypothesis import strategies as st
 import seqfuse
 from ctc_reference import (
     all_paths,
+    check_against_stock,
     loss_and_gradient,
     random_problem,
-    stock_loss_and_gradient,
     tiny_problems,
     total_score,
 )
 from seqfuse import _plans
 from support import DTYPES, public_vectors, relative_error, vector_tensor
-
-GRADIENT_ERRORS = {torch.half: 1e-3, torch.bfloat16: 4e-3, torch.float: 1e-5, torch.double: 1e-10}
-
-
-def check_against_stock(problem, blank=0, reduction="sum"):
-    dtype = problem[0].dtype
-    loss, gradient = loss_and_gradient(*problem, blank, reduction, zero_infinity=True)
-    want_loss, want_gradient = stock_loss_and_gradient(*problem, blank, reduction)
-    assert (loss.dtype, gradient.dtype) == (torch.promote_types(dtype, torch.float), dtype)
-    error = 1e-12 if dtype == torch.double else 1e-6
-    torch.testing.assert_close(loss.cpu().double(), want_loss, rtol=error, atol=error)
-    # A gradient near 0 is the difference of two numbers near 1, and has their rounding.
-    allowed = GRADIENT_ERRORS[dtype] * max(want_gradient.norm(), 0.02)
-    assert (gradient.cpu() - want_gradient).norm() < allowed
 
 
 def uniform(steps, device, batch=1):
@@ -104,15 +90,6 @@ def test_masked_classes(device, mask):
     logits, *integers = random_problem(device, 60, 3, 9, 10)
     logits[::3, :, 1::2] = mask
     check_against_stock((logits, *integers))
-
-
-def test_a_mask_on_every_path_gives_its_loss_and_a_bounded_gradient(device):
-    logits, targets, *lengths = random_problem(device, 40, 1, 9, 10)
-    logits[:, :, targets[0, 3]] = -1e9
-    loss, gradient = loss_and_gradient(logits, targets, *lengths, reduction="sum")
-    want = stock_loss_and_gradient(logits, targets, *lengths, reduction="sum")[0]
-    assert relative_error(loss, want) < 1e-6
-    assert gradient.abs().max() <= 1 + 1e-6
 
 
 def test_without_normalizing_the_gradient_is_minus_the_posterior(device):

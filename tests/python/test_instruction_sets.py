@@ -13,6 +13,7 @@ SAMPLE = [
     "test_lstm_cpu.py::test_strategy",
     "test_lstm_cpu.py::test_products_larger_than_their_cache_blocks",
     "test_ctc_loss.py::test_matches_float64",
+    "test_ctc_extremes.py::test_a_mask_on_every_path",
     "test_ctc_decoding.py::test_greedy_takes_the_first_best_class",
     "test_ctc_decoding.py::test_alignment_finds_the_best_path",
     "test_ctc_decoding.py::test_beam_search_widens_half_scores",

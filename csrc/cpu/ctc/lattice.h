@@ -25,6 +25,15 @@ struct VectorWideMath {
 
   static SEQFUSE_INLINE Value constant(Real value) { return splat(value); }
   static SEQFUSE_INLINE Value fma(Value a, Value b, Value c) { return a * b + c; }
+  static SEQFUSE_INLINE Value fused(Value a, Value b, Value c) {
+#ifdef __FP_FAST_FMAF
+    return fma(a, b, c);
+#else
+    for (int lane = 0; lane < kLanes<Real>; ++lane)
+      c[lane] = Real(double(a[lane]) * b[lane] + c[lane]);
+    return c;
+#endif
+  }
   static SEQFUSE_INLINE Value max(Value a, Value b) { return cpu::max(a, b); }
   static SEQFUSE_INLINE Value round(Value not_positive) {
     return (not_positive - kShifter) + kShifter;
@@ -141,7 +150,7 @@ class Lattice {
   // Takes frame `i` of the chunk forward. Calls `observe(vector, pair, advanced, emissions)`.
   template <class Observe>
   SEQFUSE_INLINE void advance(int i, Band band, const Observe& observe) {
-    const Weight blank = Weight::exp(splat(blanks_[i] - shifts_[i]));
+    const Weight blank = Weight::exp(splat(blanks_[i]), splat(shifts_[i]));
     Weight lower = Weight::zero();
     for (int v = band.first; v < band.last; ++v) {
       const Pair pair = pairs_[v], emissions{blank, emission(i, v)};
@@ -156,7 +165,7 @@ class Lattice {
   // Takes frame `i` of the chunk backward. Calls `observe(vector, retreated)`.
   template <class Observe>
   SEQFUSE_INLINE void retreat(int i, Band band, const Observe& observe) {
-    const Weight blank = Weight::exp(splat(blanks_[i] - shifts_[i]));
+    const Weight blank = Weight::exp(splat(blanks_[i]), splat(shifts_[i]));
     Weight upper = Weight::zero();
     for (int v = band.last - 1; v >= band.first; --v) {
       const Pair retreated = ctc_retreat(pairs_[v], may_skip_[v].lanes, [&](const Weight& passed) {
@@ -208,7 +217,7 @@ class Lattice {
   }
 
   SEQFUSE_INLINE Weight emission(int i, int v) const {
-    return Weight::exp(scores_[size_t(i) * vectors_ + v].lanes - shifts_[i]);
+    return Weight::exp(scores_[size_t(i) * vectors_ + v].lanes, splat(shifts_[i]));
   }
 
   CtcTarget target_{};

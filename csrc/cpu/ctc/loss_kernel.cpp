@@ -3,6 +3,7 @@
 #include <numeric>
 #include <vector>
 
+#include "core/ctc_extreme.h"
 #include "cpu/common/memory.h"
 #include "cpu/ctc/kernels.h"
 #include "cpu/ctc/lattice.h"
@@ -71,8 +72,8 @@ class Worker {
     scales_ = problem_.scales<Real>(sample);
   }
 
-  // Returns the sample's share of the loss.
-  double sweep_forward() {
+  // Returns the likelihood.
+  ScalarWide<Real> sweep_forward() {
     lattice_.start_at(0);
     for (int chunk = 0; target().fits && chunk < lattice_.chunks(); ++chunk) {
       if (problem_.saving) save(chunk, kForward);
@@ -83,11 +84,8 @@ class Worker {
     }
     const Probability<Real> last = lattice_.finished().blank;
     const int lane = target().count % kLanes<Real>;
-    const ScalarWide<Real> likelihood{last.mantissa[lane], last.exponent[lane]};
-    double excess = 0;
-    for (int t = 0; t < scores_.frames(sample_); ++t) excess += scales_[t].excess;
-    return problem_.conclude(sample_, target().fits ? likelihood : ScalarWide<Real>::zero(),
-                             excess);
+    return target().fits ? ScalarWide<Real>{last.mantissa[lane], last.exponent[lane]}
+                         : ScalarWide<Real>::zero();
   }
 
   void sweep_backward() {
@@ -103,12 +101,14 @@ class Worker {
   }
 
   // Calls `write(frame, posteriors)` with each of the chunk's frames' posteriors by class.
-  void find_posteriors(int chunk, Real unit, Callback<int, const Real*> write) {
+  void find_posteriors(int chunk, ScalarWide<Real> likelihood, Callback<int, const Real*> write) {
+    by_class_.resize(round_up(scores_.classes, kLanes<Real>));
+    if (ctc_is_extreme(likelihood)) return read_posteriors(chunk, write);
+    const Real unit = likelihood.exponent;
     const Band band = gather(chunk, chunk + 1, carrying_band(chunk, unit));
     const int frames = lattice_.frames_in(chunk), vectors = band.last - band.first;
     forwards_.resize(size_t(vectors) * kCtcChunk);
     on_labels_.resize(size_t(vectors) * kLanes<Real>);
-    by_class_.resize(round_up(scores_.classes, kLanes<Real>));
     const auto forward = [&](int i, int v) -> Pair& {
       return forwards_[size_t(i) * vectors + v - band.first];
     };
@@ -144,6 +144,15 @@ class Worker {
 
  private:
   const CtcTarget& target() const { return lattice_.target(); }
+
+  void read_posteriors(int chunk, Callback<int, const Real*> write) {
+    for (int t = chunk * kCtcChunk; t < chunk * kCtcChunk + lattice_.frames_in(chunk); ++t) {
+      const Real* posteriors = problem_.posteriors<Real>(target(), t);
+      for (int j = 0; j <= target().count; ++j) by_class_[target().label(j)] += posteriors[j];
+      write(t, by_class_.data());
+      forget_posteriors(lattice_.labels(), target().count);
+    }
+  }
 
   Band gather(int chunk, int next, Band band) {
     with_dtype(scores_.dtype, [&]<class T>() {
@@ -217,22 +226,59 @@ void write_scales(const CtcLossProblem& problem) {
   });
 }
 
+// The `Team` of core/ctc_extreme.h.
+struct OneThread {
+  static int rank() { return 0; }
+  static int size() { return 1; }
+  static void sync() {}
+  static float score(const CtcScores& scores, int64_t at) {
+    return with_dtype(scores.dtype, [&]<class T>() {
+      return float(load_one(static_cast<const T*>(scores.rows.data) + at));
+    });
+  }
+};
+
+// Each sample's share of the loss, once both of its sweeps have written their checkpoints.
+template <class Real>
+std::vector<double> conclude(const CtcLossProblem& problem,
+                             const std::vector<ScalarWide<Real>>& likelihoods) {
+  std::vector<double> losses(likelihoods.size());
+  const bool has_extremes = std::ranges::any_of(likelihoods, ctc_is_extreme<ScalarWide<Real>>);
+  const int64_t cost = problem.scores.steps * (has_extremes ? kFrameCost : 1);
+  share_work(problem.scores.batch, cost, [&](int64_t first, int64_t last) {
+    for (int64_t n = first; n < last; ++n) {
+      const int frames = problem.scores.frames(n);
+      double excess = 0;
+      for (int t = 0; t < frames; ++t) excess += problem.scales<Real>(n)[t].excess;
+      if (ctc_needs_extreme_sweep(likelihoods[n], excess, problem.targets.of(problem.scores, n),
+                                  frames)) {
+        std::vector<CtcLongPair> scratch(ctc_extreme_scratch(problem));
+        losses[n] = CtcExtremeSweep<OneThread>(problem, n, scratch.data()).run(excess);
+      } else {
+        losses[n] = problem.conclude(n, likelihoods[n], excess);
+      }
+    }
+  });
+  return losses;
+}
+
 template <class Real>
 void sweep_samples(const CtcLossProblem& problem, Real* loss) {
   const int directions = problem.saving ? 2 : 1;
   const int64_t cost = problem.scores.steps * (4 * int64_t{problem.targets.width} + kFrameCost);
-  std::vector<double> losses(problem.scores.batch);
+  std::vector<ScalarWide<Real>> likelihoods(problem.scores.batch);
   share_work(problem.scores.batch * directions, cost, [&](int64_t first, int64_t last) {
     Worker<Real> worker(problem);
     for (int64_t task = first; task < last; ++task) {
       worker.take(task / directions);
       if (task % directions == kForward) {
-        losses[task / directions] = worker.sweep_forward();
+        likelihoods[task / directions] = worker.sweep_forward();
       } else {
         worker.sweep_backward();
       }
     }
   });
+  const std::vector<double> losses = conclude(problem, likelihoods);
   if (problem.reduction == CtcReduction::kNone) {
     std::ranges::copy(losses, loss);
   } else {
@@ -257,7 +303,7 @@ void write_chunk(const CtcGradientProblem& problem, Worker<Real>& worker, int64_
 
   const Real factor = problem.factor<Real>(sample);
   worker.take(sample);
-  worker.find_posteriors(chunk, likelihood.exponent, [&](int t, const Real* posteriors) {
+  worker.find_posteriors(chunk, likelihood, [&](int t, const Real* posteriors) {
     const T* row = scores.rows.at<const T>(t, sample);
     const T* earlier = scores.rows.at<const T>(std::max(t - 1, 0), sample);
     T* gradient = problem.gradient.at<T>(t, sample);

@@ -31,11 +31,14 @@ struct FrameGroup {
 template <class T, class Weight>
 __global__ void __launch_bounds__(kMaxThreads)
     ctc_emissions(const CtcScores scores, const CtcTargets targets, const Lattice lattice,
-                  CtcFrameScale<Accumulator<T>>* scales, PolledWord* losses) {
+                  CtcFrameScale<Accumulator<T>>* scales, const LossScratch scratch) {
   using Real = Accumulator<T>;
   const int lanes = lattice.plan.lanes;
   const FrameGroup group(scores, lanes);
-  if (losses != nullptr && group.frame == 0 && group.lane == 0) losses[group.sample] = kUnwritten;
+  if (scratch.losses != nullptr && group.frame == 0 && group.lane == 0) {
+    scratch.losses[group.sample] = kUnwritten;
+    scratch.finished[group.sample] = 0;
+  }
   const CtcTarget target = targets.of(scores, group.sample);
   const T* row = scores.rows.at<const T>(group.frame, group.sample);
 
@@ -71,7 +74,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     }
     if (group.has_scores()) {
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) own[i] = Real(row[classes[i]]) - shift;
+      for (int i = 0; i < kInFlight; ++i) own[i] = Real(row[classes[i]]);
     } else {
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i)
@@ -79,7 +82,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * lanes < columns) emissions[first + i * lanes] = Weight::exp(own[i]);
+      if (first + i * lanes < columns) emissions[first + i * lanes] = Weight::exp(own[i], shift);
     }
   }
 }
@@ -158,13 +161,13 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 }  // namespace
 
-void fill_emissions(const CtcLossProblem& problem, const Lattice& lattice, PolledWord* losses,
-                    cudaStream_t stream) {
+void fill_emissions(const CtcLossProblem& problem, const Lattice& lattice,
+                    const LossScratch& scratch, cudaStream_t stream) {
   with_dtype(problem.scores.dtype, [&]<class T>() {
     using Real = Accumulator<T>;
     launch(ctc_emissions<T, Probability<Real>>,
            FrameGroup::cover(problem.scores, lattice.rows, lattice.plan.lanes, stream),
-           problem.scores, problem.targets, lattice, problem.scales<Real>(0), losses);
+           problem.scores, problem.targets, lattice, problem.scales<Real>(0), scratch);
   });
 }
 
@@ -174,7 +177,7 @@ void fill_emissions(const CtcAlignProblem& problem, const Lattice& lattice, void
     launch(ctc_emissions<T, PathScore>,
            FrameGroup::cover(problem.scores, lattice.rows, lattice.plan.lanes, stream),
            problem.scores, problem.targets, lattice,
-           static_cast<CtcFrameScale<Accumulator<T>>*>(scales), nullptr);
+           static_cast<CtcFrameScale<Accumulator<T>>*>(scales), LossScratch{});
   });
 }
 

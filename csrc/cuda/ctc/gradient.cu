@@ -108,16 +108,31 @@ struct Chunk {
     if (const int i = threadIdx.x; i < kCtcChunk) {
       const int frame = min(i, frames - 1);
       const auto scale = problem.scales<Real>(target.sample)[index * kCtcChunk + frame];
-      const Weight blank = Weight::exp(Real(row(frame)[target.blank]) - scale.shift);
+      const Weight blank = Weight::exp(Real(row(frame)[target.blank]), scale.shift);
       state.scales[i] = scale;
       state.blanks[i] = Weight::select(i < frames, blank, Weight::one());
       state.totals[i] = 0;
     }
     table.clear();
     __syncthreads();
+    if (ctc_is_extreme(likelihood)) return add_stored_posteriors();
     const int tiles = 1 + ceil_div(max(target.count + 1 - kWarpSize, 0), kTileStride);
     for (int tile = warp_index(); tile < tiles; tile += blockDim.x / kWarpSize)
       add_tile(tile, tile == tiles - 1);
+  }
+
+  // For the whole block, where core/ctc_extreme.h has left posteriors instead of checkpoints.
+  __device__ void add_stored_posteriors() const {
+    for (int first = warp_index() * kWarpSize; first <= target.count; first += blockDim.x) {
+      const int j = first + lane_index(), slot = table.slot_of(target.label(j), j <= target.count);
+#pragma unroll 1
+      for (int i = 0; i < frames; ++i) {
+        const Real* stored = problem.posteriors<Real>(target, index * kCtcChunk + i);
+        const Fixed<Real> posterior = to_fixed<Real>({j <= target.count ? stored[j] : 0, 0}, 0);
+        table.add(i, slot, posterior);
+        atomicAdd(state.totals + i, posterior);
+      }
+    }
   }
 
   // Whether any path that matters is in these pairs as the chunk starts.
@@ -150,7 +165,7 @@ struct Chunk {
     CtcPair<Weight> forwards[kCtcChunk];
 #pragma unroll
     for (int i = 0; i < kCtcChunk; ++i) {
-      emissions[i] = i < frames ? Weight::exp(scores[i] - state.scales[i].shift) : Weight::zero();
+      emissions[i] = i < frames ? Weight::exp(scores[i], state.scales[i].shift) : Weight::zero();
       forward = ctc_advance(forward, from_lane_below(forward.label, Weight::zero()), may_skip) *
                 CtcPair<Weight>{state.blanks[i], emissions[i]};
       forwards[i] = forward;

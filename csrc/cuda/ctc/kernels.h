@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "core/ctc_extreme.h"
 #include "core/ctc_prefix.h"
 #include "core/ctc_problems.h"
 #include "core/edit_distance.h"
@@ -34,11 +35,17 @@ struct Lattice {
   }
 };
 
-// Fills the table with Wide weights, the workspace with the frames' scales, and `losses`, which is
-// [batch], with kUnwritten.
-void fill_emissions(const CtcLossProblem& problem, const Lattice& lattice, PolledWord* losses,
-                    cudaStream_t stream);
-void sweep_loss(const CtcLossProblem& problem, const Lattice& lattice, PolledWord* losses,
+struct LossScratch {
+  PolledWord* losses;    // [batch]
+  int* finished;         // [batch], the blocks that have written all their checkpoints
+  CtcLongPair* extreme;  // [batch, ctc_extreme_scratch], for float32 sweeps
+};
+
+// Fills the table with Wide weights and the workspace with the frames' scales, and sets `losses` to
+// kUnwritten and `finished` to 0.
+void fill_emissions(const CtcLossProblem& problem, const Lattice& lattice,
+                    const LossScratch& scratch, cudaStream_t stream);
+void sweep_loss(const CtcLossProblem& problem, const Lattice& lattice, const LossScratch& scratch,
                 void* loss, cudaStream_t stream);
 void write_gradient(const CtcGradientProblem& problem, const GradientPlan& plan,
                     cudaStream_t stream);

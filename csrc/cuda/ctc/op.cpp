@@ -92,13 +92,17 @@ struct Backend {
     const Shape shape = shape_of(problem.scores, problem.targets.width);
     Lattice lattice =
         plan_lattice("ctc_loss", shape, problem.saving ? 2 : 1, 2 * real_bytes(shape));
-    const auto [emissions, edges, losses] =
+    const int64_t extreme_pairs = shape.dtype == Dtype::kFloat64 ? 0 : ctc_extreme_scratch(problem);
+    const auto [emissions, edges, losses, finished, extreme] =
         session.allocate(emission_bytes(shape, lattice), lattice.edge_bytes + sizeof(unsigned),
-                         shape.batch * sizeof(PolledWord));
+                         shape.batch * sizeof(PolledWord), shape.batch * sizeof(int),
+                         shape.batch * extreme_pairs * sizeof(CtcLongPair));
     lattice.emissions = emissions;
     lattice.edges = edges;
-    fill_emissions(problem, lattice, static_cast<PolledWord*>(losses), session.stream());
-    sweep_loss(problem, lattice, static_cast<PolledWord*>(losses), loss, session.stream());
+    const LossScratch scratch{static_cast<PolledWord*>(losses), static_cast<int*>(finished),
+                              static_cast<CtcLongPair*>(extreme)};
+    fill_emissions(problem, lattice, scratch, session.stream());
+    sweep_loss(problem, lattice, scratch, loss, session.stream());
   }
 
   static void run(CtcGradientProblem& problem, const args::CtcViews& views) {

@@ -74,10 +74,44 @@ __device__ double sum_losses(PolledWord* losses, int64_t batch) {
   return sum_over_warp(sum);
 }
 
+// The `Team` of core/ctc_extreme.h.
+struct WholeBlock {
+  static __device__ int rank() { return threadIdx.x; }
+  static __device__ int size() { return blockDim.x; }
+  static __device__ void sync() { __syncthreads(); }
+  static __device__ float score(const CtcScores& scores, int64_t at) {
+    return load_as<float>(scores.rows.data, scores.dtype, at);
+  }
+};
+
+__device__ auto finished_blocks(const LossScratch& scratch, int64_t sample) {
+  return ::cuda::atomic_ref<int, ::cuda::thread_scope_device>(scratch.finished[sample]);
+}
+
+// For the whole block. Returns the sample's share of the loss to every thread. The `others`, the
+// sample's other blocks, must first have written the checkpoints that this overwrites. Some may not
+// have started, but blocks start in order, so only one sample at a time holds a place in vain.
+__device__ __noinline__ double sweep_extreme(const CtcLossProblem& problem, LossScratch scratch,
+                                             int64_t sample, int others) {
+  __shared__ double own;
+  if (threadIdx.x == 0 && problem.saving) {
+    while (finished_blocks(scratch, sample).load(::cuda::memory_order_acquire) < others) {
+    }
+  }
+  __syncthreads();
+  const double excess = sum_excess(problem.scales<float>(sample), problem.scores.frames(sample));
+  const double share = CtcExtremeSweep<WholeBlock>(
+                           problem, sample, scratch.extreme + sample * ctc_extreme_scratch(problem))
+                           .run(excess);
+  if (threadIdx.x == 0) own = share;
+  __syncthreads();
+  return own;
+}
+
 template <class Real>
 __global__ void __launch_bounds__(kMaxThreads, 1)
     ctc_loss_sweep(const __grid_constant__ CtcLossProblem problem, const Lattice lattice,
-                   PolledWord* losses, Real* loss) {
+                   const LossScratch scratch, Real* loss) {
   using Weight = Probability<Real>;
   const Strip strip(lattice);
   const CtcTarget target = problem.targets.of(problem.scores, strip.sample);
@@ -88,21 +122,37 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   const CtcPair<Weight> pair = sweep<Weight>(lattice, strip, target, ctc_chunks(frames), observer);
   if (strip.checks(lattice))
     check_sample("ctc_loss", problem.scores, problem.targets, strip.sample);
+
+  const Weight likelihood = target.fits ? pair.blank : Weight::zero();
+  const bool is_last_blank = !strip.reversed && strip.pair() == target.count;
+  bool is_extreme = false;
+  double own = 0;
+  if constexpr (std::is_same_v<Real, float>) {
+    is_extreme = __syncthreads_or(
+        is_last_blank && ctc_needs_extreme_sweep(likelihood, observer.excess(), target, frames));
+    if (is_extreme) {
+      const int blocks = lattice.plan.directions * (strip.index + 1);
+      own = sweep_extreme(problem, scratch, strip.sample, blocks - 1);
+    } else if (threadIdx.x == 0 && problem.saving &&
+               (strip.reversed || strip.first_pair() + int(blockDim.x) <= target.count)) {
+      finished_blocks(scratch, strip.sample).fetch_add(1, ::cuda::memory_order_release);
+    }
+  }
   if (!observer.concludes()) return;
 
   const bool reduces = problem.reduction != CtcReduction::kNone;
-  if (strip.pair() == target.count) {
-    const double own = problem.conclude(strip.sample, target.fits ? pair.blank : Weight::zero(),
-                                        observer.excess());
+  if (is_last_blank) {
+    if (!is_extreme) own = problem.conclude(strip.sample, likelihood, observer.excess());
     if (reduces) {
-      publish(losses + strip.sample, min(PolledWord(__double_as_longlong(own)), kUnwritten - 1));
+      publish(scratch.losses + strip.sample,
+              min(PolledWord(__double_as_longlong(own)), kUnwritten - 1));
     } else {
       loss[strip.sample] = Real(own);
     }
   }
   if (!reduces || strip.sample != problem.scores.batch - 1) return;
   __syncwarp();
-  const double sum = sum_losses(losses, problem.scores.batch);
+  const double sum = sum_losses(scratch.losses, problem.scores.batch);
   if (lane_index() == 0) *loss = Real(sum);
 }
 
@@ -152,11 +202,11 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 
 }  // namespace
 
-void sweep_loss(const CtcLossProblem& problem, const Lattice& lattice, PolledWord* losses,
+void sweep_loss(const CtcLossProblem& problem, const Lattice& lattice, const LossScratch& scratch,
                 void* loss, cudaStream_t stream) {
   with_real(problem.scores.dtype, [&]<class Real>() {
     launch(ctc_loss_sweep<Real>, Strip::prepare(lattice, problem.scores.batch, stream), problem,
-           lattice, losses, static_cast<Real*>(loss));
+           lattice, scratch, static_cast<Real*>(loss));
   });
 }
 
