@@ -66,6 +66,10 @@ def test_checkpoints_load_both_ways(case):
     torch.testing.assert_close(last.state_dict(), first.state_dict(), rtol=0, atol=0)
 
 
+def split_in_four(graph, gates, *_, **__):
+    return graph.op("Split", gates, axis_i=1, outputs=4)
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_the_reverted_model_exports_to_onnx(case):
     onnx = pytest.importorskip("onnx")
@@ -74,13 +78,11 @@ def test_the_reverted_model_exports_to_onnx(case):
     model = seqfuse.revert(seqfuse.convert(workload.model)).eval()
     assert count_ours(model) == 0
 
-    inputs = workload.inputs
-    if hasattr(model, "encoder"):  # the LSTMCells of Tacotron2's decoder cannot be exported at all
-        model, inputs = model.encoder, (model.embedding(inputs[0]).mT.detach(), inputs[1])
-
+    # The exporter cannot size the gates of Tacotron2's stock LSTMCells, so it is told how to split.
+    torch.onnx.register_custom_op_symbolic("aten::unsafe_chunk", split_in_four, 17)
     # These models branch on their lengths, which only the tracing exporter accepts.
     file = io.BytesIO()
-    torch.onnx.export(model, inputs, file, dynamo=False)
+    torch.onnx.export(model, workload.inputs, file, dynamo=False, opset_version=17)
     exported = onnx.load_from_string(file.getvalue())
     onnx.checker.check_model(exported)
     groups = [a.i for node in exported.graph.node for a in node.attribute if a.name == "group"]
