@@ -67,6 +67,14 @@ def test_an_existing_optimizer_and_hooks_keep_working(device):
     torch.testing.assert_close(ours.state_dict(), stock.state_dict(), rtol=1e-9, atol=1e-11)
 
 
+def test_a_model_traced_by_fx_can_be_converted():
+    stock = nn.Sequential(nn.Conv2d(2, 2, 3, groups=2), nn.MaxPool2d(2))
+    traced = seqfuse.convert(torch.fx.symbolic_trace(copy.deepcopy(stock)))
+    assert classes(traced)[1:] == [seqfuse.DepthwiseConv2d, seqfuse.MaxPool2d]
+    image = torch.randn(1, 2, 6, 6)
+    torch.testing.assert_close(traced(image), stock(image))
+
+
 def test_a_converted_ctc_loss_takes_scores_as_they_are():
     arguments = torch.randn(6, 1, 4), torch.tensor([[1, 2]]), [6], [2]
     torch.testing.assert_close(seqfuse.convert(nn.CTCLoss())(*arguments), nn.CTCLoss()(*arguments))
