@@ -15,7 +15,7 @@ from torch import Tensor
 
 HEIGHT = 48
 MAX_WIDTH = 16_384  # after scaling; every line of a batch is padded to the widest
-IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".tif", ".tiff"}
+IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp", ".pbm", ".pgm", ".ppm"}
 TEXT_SUFFIX = ".gt.txt"
 READ_ERRORS = (OSError, SyntaxError, ValueError, Image.DecompressionBombError)
 
@@ -62,18 +62,38 @@ def skip(name: object, reason: object) -> None:
     print(f"Skipping {name}: {reason}", file=sys.stderr)
 
 
+def files_of(folder: Path) -> list[Path]:
+    """Those that are not hidden. A folder without transcriptions stands for its subfolders."""
+    paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    if any(path.name.endswith(TEXT_SUFFIX) for path in paths):
+        return paths
+    inner = [path for path in paths if path.is_dir() and not path.is_symlink()]
+    return paths + [file for path in inner if path.name != "test" for file in files_of(path)]
+
+
+def pair_up(paths: list[Path]) -> dict[Path, Path]:
+    """Each transcription's image. A second one could put a test line among the training lines."""
+    images: dict[Path, Path] = {}
+    for path in paths:
+        if path.suffix.lower() not in IMAGE_SUFFIXES:
+            continue
+        text = path.with_suffix(TEXT_SUFFIX)
+        if path.stem.endswith((".bin", ".nrm")) and not text.exists():  # as OCRopus names them
+            text = path.with_suffix("").with_suffix(TEXT_SUFFIX)
+        if images.setdefault(text, path) != path:
+            skip(path, f"{images[text].name} already shows that line")
+    for path in paths:
+        if path.name.endswith(TEXT_SUFFIX) and path not in images:
+            skip(path, "there is no image beside it")
+    return images
+
+
 def read_lines(folder: Path, stride: int) -> list[Line]:
     """The usable lines of `folder`, for a model that makes a frame of every `stride` columns."""
-    paths = sorted(folder.iterdir())
-    images = [path for path in paths if path.suffix.lower() in IMAGE_SUFFIXES]
-    transcriptions = {path.with_suffix(TEXT_SUFFIX) for path in images}
-    for path in paths:
-        if path.name.endswith(TEXT_SUFFIX) and path not in transcriptions:
-            skip(path, "there is no image beside it")
     lines = []
-    for path in images:
+    for text, path in pair_up(files_of(folder)).items():
         try:
-            line = Line(path.name, read_image(path), read_text(path.with_suffix(TEXT_SUFFIX)))
+            line = Line(str(path.relative_to(folder)), read_image(path), read_text(text))
             check_fit(line, stride)
             lines.append(line)
         except READ_ERRORS as error:

@@ -12,6 +12,7 @@ import seqfuse
 from batches import LineSet
 from line_files import READ_ERRORS, Line, read_image, skip
 from model_file import load_model
+from option_types import DEFAULT_DEVICE, device
 from recogniser import Recogniser
 
 
@@ -40,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add = parser.add_argument
     add("model", type=Path, help="model.pt from train.py, or its folder")
     add("images", type=Path, nargs="+", metavar="image")
-    add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--device", type=device, default=DEFAULT_DEVICE)
     add("--beam-width", type=int, default=1, help="above 1: beam search in place of the best path")
     add("--characters", action="store_true", help="list each one's place (0 to 1) and confidence")
     options = parser.parse_args(argv)

@@ -18,6 +18,7 @@ from tqdm import tqdm
 from batches import LineSet, shuffled_indices
 from line_files import alphabet_of, read_folder
 from model_file import load_model, save_model
+from option_types import DEFAULT_DEVICE, device, positive, rate
 from recogniser import STRIDES, Design, Recogniser, StockRecogniser
 from rendering import render_folder
 from report_page import Check, write_report
@@ -27,12 +28,6 @@ from trainer import LEARNING_RATE, Trainer, character_error_rate, read_all, sche
 RANK, PROCESSES = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"got {text}, but needs a positive integer")
-    return int(text)
-
-
 def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add, add_either = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
@@ -40,10 +35,10 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
     add_either("--output", type=Path, default="ocr-model", help="folder for the model and report")
     add_either("--demo", action="store_true", help="a short new run in ocr-demo, beside stock")
     add("--stock", action="store_true", help="train with packed nn.LSTM and F.ctc_loss")
-    add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--device", type=device, default=DEFAULT_DEVICE)
     add("--steps", type=positive, help="default: 3000, or 500 with --demo")
     add("--batch-size", type=positive, help="over all processes; default: 32, or 8 on the CPU")
-    add("--learning-rate", type=float, default=LEARNING_RATE, help="at its peak")
+    add("--learning-rate", type=rate, default=LEARNING_RATE, help="at its peak")
     add(
         "--check-every", type=positive, default=100, metavar="STEPS", help="between tests and saves"
     )
@@ -58,8 +53,6 @@ def parse_options(argv: Sequence[str] | None) -> argparse.Namespace:
         options.output = Path("ocr-demo")
     if options.batch_size % PROCESSES:
         parser.error(f"--batch-size {options.batch_size} needs to be a multiple of {PROCESSES}")
-    if options.device.type == "cuda" and not torch.cuda.is_available():
-        parser.error("PyTorch sees no GPU: use --device cpu")
     return options
 
 
@@ -96,8 +89,9 @@ def train(
         while done < options.steps:
             start, losses = time.perf_counter(), []
             for step in range(done, min(done + options.check_every, options.steps)):
-                rate = scheduled_rate(options.learning_rate, step, options.steps)
-                losses.append(trainer.step(lines.batch(next(order)[RANK::PROCESSES]), rate))
+                batch = lines.batch(next(order)[RANK::PROCESSES])
+                learning_rate = scheduled_rate(options.learning_rate, step, options.steps)
+                losses.append(trainer.step(batch, learning_rate))
                 bar.update()
             loss = torch.stack(losses).mean().item()
             done, seconds = done + len(losses), seconds + time.perf_counter() - start

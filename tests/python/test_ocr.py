@@ -98,6 +98,13 @@ def test_characters_outside_the_alphabet_count_as_errors(device):
     assert [(r.text, r.errors) for r in read_all(model, lines, 2)] == [("a", 0), ("a", 1), ("a", 2)]
 
 
+@pytest.mark.parametrize("option", ["--device=gpu", "--device=cuda:99", "--learning-rate=nan"])
+def test_a_bad_option_is_named(option, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        train.main([option])
+    assert option.replace("=", ": got ") in capsys.readouterr().err
+
+
 def test_every_epoch_sees_every_line_once():
     batches = shuffled_indices(3, batch_size=4, seed=0)
     epochs = torch.cat([next(batches) for _ in range(3)]).view(4, 3)

@@ -43,6 +43,8 @@ def palette_with_transparent_paper():
         (".png", palette_with_transparent_paper()),
         (".jpg", GREY.convert("CMYK")),
         (".tif", GREY.convert("RGB")),
+        (".bmp", GREY),
+        (".pgm", GREY),
     ],
     ids=lambda value: getattr(value, "mode", value),
 )
@@ -133,6 +135,21 @@ def test_train_and_test_folders(tmp_path):
         ["a.png"],
         ["b.png"],
     ]
+
+
+def test_pages_in_subfolders_with_ocropus_names(tmp_path, capsys):
+    for page in ("0001", "0002", "test"):
+        write_line(tmp_path / page, "010001", image=None)
+        for kind in ("bin", "nrm"):
+            write_line(tmp_path / page, f"010001.{kind}", text=None)
+        (tmp_path / page / "._010001.bin.png").write_bytes(b"macOS leaves these")
+    write_line(tmp_path / "0001" / "rejected", "010002")
+    assert [[line.name for line in part] for part in read_folder(tmp_path, 4)] == [
+        ["0001/010001.bin.png", "0002/010001.bin.png"],
+        ["010001.bin.png"],
+    ]
+    messages = capsys.readouterr().err.splitlines()
+    assert ["nrm.png: 010001.bin.png already shows" in text for text in messages] == [True] * 3
 
 
 @pytest.fixture
