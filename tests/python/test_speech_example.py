@@ -18,8 +18,11 @@ TOKENS = ["<pad>", "|", "A", "B"]
 
 @pytest.fixture(scope="module")
 def speech(tmp_path_factory):
-    for package in ("transformers", "torchaudio"):
-        pytest.importorskip(package)
+    pytest.importorskip("torchaudio")
+    try:
+        pytest.importorskip("transformers").AutoModelForCTC.from_pretrained(MODEL)
+    except OSError as error:
+        pytest.skip(f"cannot download {MODEL}: {error}")
     if not shutil.which("espeak-ng"):
         pytest.skip("needs espeak-ng to make speech")
     path = tmp_path_factory.mktemp("speech") / "fox.wav"
