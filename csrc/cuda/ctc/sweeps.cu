@@ -128,13 +128,17 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   bool is_extreme = false;
   double own = 0;
   if constexpr (std::is_same_v<Real, float>) {
-    is_extreme = __syncthreads_or(
-        is_last_blank && ctc_needs_extreme_sweep(likelihood, observer.excess(), target, frames));
+    // A block's report costs a fence, so the last to end reports only if it may be waited for: the
+    // backward sweep's last blank is part of the likelihood.
+    const bool is_last_strip = strip.first_pair() + int(blockDim.x) > target.count;
+    const bool is_low = __syncthreads_or(
+        strip.pair() == target.count && likelihood.exponent < kCtcExtremeExponent / 2 &&
+        (strip.reversed || ctc_needs_extreme_sweep(likelihood, observer.excess(), target, frames)));
+    is_extreme = is_low && !strip.reversed;
     if (is_extreme) {
       const int blocks = lattice.plan.directions * (strip.index + 1);
       own = sweep_extreme(problem, scratch, strip.sample, blocks - 1);
-    } else if (threadIdx.x == 0 && problem.saving &&
-               (strip.reversed || strip.first_pair() + int(blockDim.x) <= target.count)) {
+    } else if (threadIdx.x == 0 && problem.saving && (is_low || !is_last_strip)) {
       finished_blocks(scratch, strip.sample).fetch_add(1, ::cuda::memory_order_release);
     }
   }
