@@ -12,6 +12,7 @@ include(cmake/Torch.cmake)
 include(cmake/Cuda.cmake)
 include(cmake/Flags.cmake)
 include(cmake/CpuKernels.cmake)
+include(cmake/Unity.cmake)
 
 # Operators register in this order, and runtime/missing_cuda.cpp must follow them.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS
@@ -28,6 +29,9 @@ target_compile_options(seqfuse PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fopenmp>)
 target_link_options(seqfuse PRIVATE -fopenmp)
 seqfuse_add_cpu_kernels(seqfuse ${PROJECT_SOURCE_DIR}/csrc/cpu)
 seqfuse_add_cuda_backend(seqfuse)
+if(NOT SEQFUSE_TESTS)  # a developer rebuilds single files, and the linter reads them
+  seqfuse_compile_families_whole(seqfuse)
+endif()
 
 if(SEQFUSE_PYTHON)
   include(cmake/PythonPackage.cmake)

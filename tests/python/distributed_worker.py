@@ -29,4 +29,5 @@ for name, wrap in {"ddp": DistributedDataParallel, "fsdp2": shard}.items():
     weights = [x.full_tensor() if isinstance(x, DTensor) else x for x in model.parameters()]
     if dist.get_rank() == 0:
         torch.save(torch.cat([x.detach().flatten() for x in weights]), Path(sys.argv[1]) / name)
+dist.barrier()  # gloo aborts if its threads still hold tensors when Python exits
 dist.destroy_process_group()
