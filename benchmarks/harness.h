@@ -5,7 +5,6 @@
 #include <torch/cuda.h>
 
 #include <algorithm>
-#include <array>
 #include <chrono>
 #include <cstdio>
 #include <sstream>
@@ -20,23 +19,25 @@ using Sizes = std::vector<int64_t>;
 // Where the command line says to run.
 inline at::Device device = at::kCPU;
 
-// Of three calls, after one to warm up.
+// Of as many calls as fit a budget, and at least three, after one to warm up. On the CPU the first
+// few still take page faults, and any may lose a core to another process for milliseconds.
 template <class Step>
 double median_milliseconds(const Step& step) {
-  const auto finish_step = [&] {
+  const auto time_step = [&] {
+    const auto start = std::chrono::steady_clock::now();
     step();
     if (device.is_cuda()) torch::cuda::synchronize();
-  };
-  std::array<double, 3> times{};
-  finish_step();
-  for (double& time : times) {
-    const auto start = std::chrono::steady_clock::now();
-    finish_step();
     const auto elapsed = std::chrono::steady_clock::now() - start;
-    time = std::chrono::duration<double, std::milli>(elapsed).count();
+    return std::chrono::duration<double, std::milli>(elapsed).count();
+  };
+  const double budget = device.is_cuda() ? 50 : 500;
+  time_step();
+  std::vector<double> times;
+  for (double spent = 0; times.size() < 3 || spent < budget; spent += times.back()) {
+    times.push_back(time_step());
   }
   std::ranges::sort(times);
-  return times[1];
+  return times[times.size() / 2];
 }
 
 inline void report(const std::string& name, double ours, double stock) {

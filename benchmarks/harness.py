@@ -5,8 +5,10 @@ adds a `Row` to a `Report`, and calls `Report.finish`.
 """
 
 import argparse
+import itertools
 import json
 import math
+import os
 import platform
 import statistics
 import time
@@ -85,10 +87,15 @@ class Timer:
                 times[event.name] += event.time_range.elapsed_us() / calls
         return dict(times)
 
-    def peak_memory(self, step: Step) -> float | None:
-        """MiB allocated at the step's peak, beyond what was held before it. None on the CPU."""
+    def peak_memory(self, step: Step) -> float:
+        """MiB that PyTorch's allocator holds at the step's peak, beyond what it held before."""
         if self.device.type != "cuda":
-            return None
+            os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it reports each start and stop
+            with torch.autograd.profiler.profile(profile_memory=True) as profile:
+                step()
+            events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+            changes = (event.nbytes() for event in events if event.name() == "[memory]")
+            return float(max(itertools.accumulate(changes, initial=0))) / 2**20
         torch.cuda.reset_peak_memory_stats(self.device)
         before = torch.cuda.memory_allocated(self.device)
         step()

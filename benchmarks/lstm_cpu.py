@@ -29,6 +29,7 @@ MOST_BATCH = 16
 QUICK_STEPS = 32
 CHECKED_STEPS = 20  # float64 is slow, so the check runs on the first frames
 LONG_SECONDS = 3  # stock's ragged steps can take minutes: one that is this long is timed once
+AUTOCAST = "autocast"
 MEAN_GOALS = {"fp32 equal": 1.3, "fp32 ragged": 5.0}
 
 
@@ -38,6 +39,15 @@ def draw_shape(generator: random.Random) -> LstmShape:
 
     sizes = spread(300), spread(64), spread(1024, 4), spread(768, 8)
     return LstmShape(*sizes, generator.randint(1, 2), generator.randint(1, 2))
+
+
+def make_case(shape: LstmShape, dtype: str) -> Case:
+    if dtype != AUTOCAST:
+        return Case.of(shape, DTYPES[dtype])
+    case = Case.of(shape, torch.float)
+    for lstm in case.ours, case.stock:
+        lstm.forward = torch.autocast("cpu")(lstm.forward)  # type: ignore[method-assign, has-type]
+    return case
 
 
 def error_of(case: Case) -> float:
@@ -62,12 +72,17 @@ def wall_time(options: Options, step: Step) -> float:
 
 def time_shape(report: Report, options: Options, name: str, shape: LstmShape, dtype: str) -> None:
     torch.manual_seed(options.seed)
-    case = Case.of(shape, DTYPES[dtype])
+    case = make_case(shape, dtype)
     lengths = shape.ragged_lengths()
     for mode in options.modes:
         if mode == "equal":
-            ours, stock = map(options.timer.wall_time, case.equal_steps())
-            details = {"error": error_of(case), "GFLOP/s": shape.training_flops() / ours / 1e3}
+            steps = case.equal_steps()
+            ours, stock = map(options.timer.wall_time, steps)
+            details = {
+                "error": error_of(case),
+                "GFLOP/s": shape.training_flops() / ours / 1e3,
+                "MiB": options.timer.peak_memory(steps[0]),
+            }
             report.add(Row(f"{dtype} equal", name, ours, stock, NO_SLOWER, details))
         elif mode != "streaming":
             steps = case.ragged_steps(lengths) if mode == "ragged" else case.inference_steps()
@@ -77,7 +92,7 @@ def time_shape(report: Report, options: Options, name: str, shape: LstmShape, dt
 
 def time_streaming(report: Report, options: Options, dtype: str) -> None:
     for batch, hidden in STREAMING:
-        case = Case.of(LstmShape(1, batch, hidden, hidden, 1, 1), DTYPES[dtype])
+        case = make_case(LstmShape(1, batch, hidden, hidden, 1, 1), dtype)
         ours, stock = map(options.timer.wall_time, case.inference_steps(with_state=True))
         report.add(Row(f"{dtype} streaming", f"N={batch} H={hidden}", ours, stock, NO_SLOWER))
 
@@ -87,6 +102,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     modes = ["equal", "ragged", "inference", "streaming"]
     parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
     parser.add_argument("--full", action="store_true", help="the named shapes at their full length")
+    parser.add_argument("--autocast", action="store_true", help="float32 under CPU autocast")
     parser.set_defaults(device="cpu")
     options = parse_options(parser, argv)
     if options.device.type != "cpu":
@@ -99,7 +115,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         for name, shape in SHAPES.items()
     }
     report = Report("lstm_cpu", options)
-    for dtype in options.dtypes or ["fp32"]:
+    for dtype in (options.dtypes or []) + [AUTOCAST] * options.autocast or ["fp32"]:
         if options.modes != ["streaming"]:
             for name, shape in options.shapes(named, draw_shape).items():
                 time_shape(report, options, name, LstmShape(*shape), dtype)
