@@ -52,7 +52,7 @@ class Simd : public testing::TestWithParam<Isa> {
   }
 
   template <class Real>
-  void expect_accurate(Function function, Dtype dtype) {
+  void expect_accurate(Function function, Dtype dtype, Real places = 4) {
     using Limits = std::numeric_limits<Real>;
     const std::vector<Real> x = arguments<Real>();
     std::vector<Real> y = x;
@@ -62,7 +62,7 @@ class Simd : public testing::TestWithParam<Isa> {
     for (size_t i = 0; i < x.size(); ++i) {
       const auto want = static_cast<Real>(exact(function, x[i]));
       const Real last_place = std::nextafter(std::abs(want), Limits::infinity()) - std::abs(want);
-      const bool is_close = std::abs(y[i] - want) <= std::max(4 * last_place, floor);
+      const bool is_close = std::abs(y[i] - want) <= std::max(places * last_place, floor);
       ASSERT_TRUE(is_close || y[i] == want || (std::isnan(want) && std::isnan(y[i])))
           << "function " << static_cast<int>(function) << " of " << x[i] << " is " << y[i];
     }
@@ -105,6 +105,14 @@ TEST_P(Simd, FunctionsAreAccurate) {
   for (const auto function : {Function::kExp, Function::kSigmoid, Function::kTanh}) {
     expect_accurate<float>(function, Dtype::kFloat32);
     expect_accurate<double>(function, Dtype::kFloat64);
+  }
+}
+
+// They have 13 and 16 bits fewer than float.
+TEST_P(Simd, FunctionsForHalfResultsAreWithinATwentiethOfALastPlace) {
+  for (const auto function : {Function::kSigmoid, Function::kTanh}) {
+    expect_accurate<float>(function, Dtype::kFloat16, 0x1p13F / 20);
+    expect_accurate<float>(function, Dtype::kBFloat16, 0x1p16F / 20);
   }
 }
 

@@ -13,7 +13,8 @@ using Integers = std::vector<int64_t>;
 
 Plan plan_for(Pass pass, int64_t steps, int64_t batch, int64_t hidden, int64_t directions,
               int threads) {
-  const Problem problem{pass, steps, batch, steps * batch, hidden, hidden, hidden, directions, 4};
+  const Problem problem{pass,   steps,  batch,      steps * batch,  hidden,
+                        hidden, hidden, directions, Dtype::kFloat32};
   return make_plan(problem, {Isa::kAvx512, threads}, {});
 }
 
@@ -29,6 +30,18 @@ TEST(CpuLstmSchedule, RanksSequencesByLength) {
 TEST(CpuLstmPlan, PacksOnlyWhenItPays) {
   EXPECT_FALSE(plan_for(Pass::kForward, 1, 8, 256, 1, 1).packs);
   EXPECT_TRUE(plan_for(Pass::kForward, 100, 1, 256, 1, 1).packs);
+}
+
+TEST(CpuLstmPlan, UsesTheBFloat16UnitsOnlyOnPackedWeights) {
+  const auto multiplier = [](int64_t steps, Multiplier best, const PlanOverrides& overrides = {}) {
+    const Problem problem{Pass::kForward, steps, 1, steps, 64, 64, 64, 1, Dtype::kBFloat16};
+    return make_plan(problem, {Isa::kAvx512, 1, best}, overrides).multiplier;
+  };
+  EXPECT_EQ(multiplier(100, Multiplier::kAmx), Multiplier::kAmx);
+  EXPECT_EQ(multiplier(1, Multiplier::kAmx), Multiplier::kFma);
+  EXPECT_EQ(multiplier(100, Multiplier::kAmx, {"direct", {}}), Multiplier::kFma);
+  EXPECT_EQ(multiplier(100, Multiplier::kAvx512Bf16, {"", {{"multiplier", 2}}}),
+            Multiplier::kAvx512Bf16);
 }
 
 TEST(CpuLstmPlan, GivesTwoThreadsADirectionEach) {

@@ -22,7 +22,7 @@ void apply<kIsa>(Function function, Dtype dtype, void* values, int64_t count) {
   with_dtype(dtype, [&]<class T>() {
     transform<Widened<T>, Widened<T>>(values, values, count, [&](auto v) {
       if (function == Function::kExp) return exp(v);
-      return function == Function::kSigmoid ? sigmoid(v) : tanh(v);
+      return function == Function::kSigmoid ? VectorMath<T>::sigmoid(v) : VectorMath<T>::tanh(v);
     });
   });
 }

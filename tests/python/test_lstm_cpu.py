@@ -6,11 +6,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import seqfuse
-from lstm_reference import check_against_oracle, random_problem, run_time_first
+from lstm_reference import check_against_oracle, oracle_errors, random_problem, run_time_first
 from seqfuse import _plans
 from support import DTYPES, run_python
 
 EVERYTHING = {"state": True, "ragged": True, "resets": True, "bidirectional": True}
+MULTIPLIERS = ["fma", "avx512_bf16", "amx"]
+
+
+@pytest.fixture(params=range(len(MULTIPLIERS)), ids=MULTIPLIERS, scope="module")
+def multiplier(request):
+    """The value that forces each multiplier that this CPU has for bfloat16."""
+    with _plans.forced("lstm", "packed", multiplier=request.param), _plans.recorded() as plans:
+        seqfuse.LSTM(1, 1).bfloat16()(torch.ones(1, 1).bfloat16())
+    if f"multiplier={MULTIPLIERS[request.param]} " not in plans[0]:
+        pytest.skip(f"needs {MULTIPLIERS[request.param]}")
+    return request.param
 
 
 @pytest.fixture
@@ -44,20 +55,27 @@ def test_sharing_among_threads(groups, slices, proj_size):
     assert [f"groups={groups} slices={slices}" in plan for plan in plans] == [True, True]
 
 
-@pytest.mark.usefixtures("four_threads")
-@given(
-    dtype=st.sampled_from([torch.float, torch.double]),
-    sizes=st.tuples(st.integers(1, 6), st.integers(1, 14), st.integers(1, 70), st.integers(2, 70)),
-    options=st.fixed_dictionaries(dict.fromkeys([*EVERYTHING, "bias"], st.booleans())),
-    projects=st.booleans(),
-    strategy=st.sampled_from(["packed", "direct"]),
-    values=st.fixed_dictionaries(
+ANY_PLAN = {
+    "sizes": st.tuples(
+        st.integers(1, 6), st.integers(1, 20), st.integers(1, 70), st.integers(2, 70)
+    ),
+    "options": st.fixed_dictionaries(dict.fromkeys([*EVERYTHING, "bias"], st.booleans())),
+    "projects": st.booleans(),
+    "values": st.fixed_dictionaries(
         {
             "groups": st.integers(1, 3),
             "slices": st.integers(1, 3),
-            "chunk_frames": st.integers(1, 30),
+            "chunk_frames": st.integers(1, 50),
         }
     ),
+}
+
+
+@pytest.mark.usefixtures("four_threads")
+@given(
+    dtype=st.sampled_from([torch.float, torch.double]),
+    strategy=st.sampled_from(["packed", "direct"]),
+    **ANY_PLAN,
 )
 def test_any_plan_is_right(dtype, sizes, options, projects, strategy, values):
     proj_size = sizes[3] // 2 if projects else 0
@@ -66,8 +84,42 @@ def test_any_plan_is_right(dtype, sizes, options, projects, strategy, values):
         check_against_oracle(**problem)
 
 
+@pytest.mark.usefixtures("four_threads")
+@given(autocast=st.booleans(), **ANY_PLAN)
+def test_any_plan_is_right_in_bfloat16(multiplier, autocast, sizes, options, projects, values):
+    steps, batch, features, hidden = sizes
+    # A result of only a few values can cancel, and then has no small relative error.
+    sizes = steps, batch, features + 8, hidden + 16
+    dtype = torch.float if autocast else torch.bfloat16
+    problem = random_problem("cpu", dtype, *sizes, proj_size=projects * (hidden + 7), **options)
+    with (
+        _plans.forced("lstm", "packed", multiplier=multiplier, **values),
+        torch.autocast("cpu", enabled=autocast),
+    ):
+        # The workspace is likely to be used again, and nothing may depend on what it holds.
+        oracle_errors(**problem | {"x": problem["x"] * torch.nan})
+        check_against_oracle(**problem)
+
+
 def test_products_larger_than_their_cache_blocks():
     check_against_oracle(**random_problem("cpu", torch.float, 30, 9, 601, 270, state=True))
+
+
+def test_bfloat16_products_larger_than_their_cache_blocks(multiplier):
+    with _plans.forced("lstm", multiplier=multiplier):
+        check_against_oracle(**random_problem("cpu", torch.bfloat16, 17, 35, 1061, 270, state=True))
+
+
+def test_bfloat16_is_no_less_accurate_than_stock(multiplier):
+    problem = random_problem("cpu", torch.bfloat16, 40, 8, 48, 100, state=True)
+    stock = torch.nn.LSTM(48, 100, dtype=torch.bfloat16)
+    stock.load_state_dict(problem["lstm"].state_dict())
+    with torch.random.fork_rng(devices=[]):  # both get the same upstream gradients
+        bounds = oracle_errors(**problem | {"lstm": stock})
+    with _plans.forced("lstm", multiplier=multiplier):
+        errors = oracle_errors(**problem)
+    # Both round the same values, and the error of a short vector varies by a tenth.
+    assert not {name for name, error in errors.items() if error > 1.15 * bounds[name]}
 
 
 @pytest.mark.usefixtures("four_threads")

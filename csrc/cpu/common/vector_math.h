@@ -5,7 +5,7 @@
 #include <limits>
 #include <numbers>
 
-#include "cpu/common/vector.h"
+#include "cpu/common/simd.h"
 
 namespace seqfuse::cpu {
 inline namespace SEQFUSE_ISA {
@@ -16,36 +16,46 @@ struct Format {
   static constexpr bool kIsFloat = std::is_same_v<Real, float>;
   static constexpr int kFractionBits = std::numeric_limits<Real>::digits - 1;
   static constexpr int kBias = std::numeric_limits<Real>::max_exponent - 1;
-  // Adding it rounds to an integer, which the sum's low bits then hold.
-  static constexpr Real kRounder = kIsFloat ? 0x1.8p23 : 0x1.8p52;
+  // Adding it rounds to an integer, which the sum's low bits then hold as a biased exponent.
+  static constexpr Real kBiasedRounder = (kIsFloat ? 0x1.8p23 : 0x1.8p52) + kBias;
   // ln 2 in two parts, the first so short that its product with any exponent is exact.
   static constexpr Real kLn2High = kIsFloat ? 0x1.62e4p-1 : 0x1.62e42feep-1;
   static constexpr Real kLn2Low = kIsFloat ? 0x1.7f7d1cp-20 : 0x1.a39ef35793c76p-33;
   // exp is 0 or infinite beyond the first, and tanh rounds to 1 beyond the second.
   static constexpr Real kExpLimit = kIsFloat ? 105 : 750;
   static constexpr Real kTanhLimit = kIsFloat ? 10 : 20;
-  static constexpr int kExpTerms = kIsFloat ? 7 : 13;
+  // Here the power of two becomes infinite.
+  static constexpr Real kOverflowLimit = (kBias + 1) * std::numbers::ln2_v<Real>;
 };
 
-constexpr double inverse_factorial(int n) { return n == 0 ? 1 : inverse_factorial(n - 1) / n; }
+// The degree of the series, for results that will be rounded to T.
+template <class T>
+constexpr int kExpTerms = std::is_same_v<T, BFloat16> ? 4
+                          : sizeof(T) == 2            ? 5
+                          : sizeof(T) == 4            ? 7
+                                                      : 13;
 
-// The sum of x^(n - first) / n! over first <= n <= last.
-template <int first, int last, Vector V>
+constexpr double taylor_coefficient(int rate, int n) {
+  return n == 0 ? 1 : taylor_coefficient(rate, n - 1) * rate / n;
+}
+
+// The sum of rate^n * x^(n - first) / n! over first <= n <= last.
+template <int first, int last, int rate = 1, Vector V>
 SEQFUSE_INLINE V series(V x) {
-  constexpr auto constant = static_cast<Lane<V>>(inverse_factorial(first));
+  constexpr auto constant = static_cast<Lane<V>>(taylor_coefficient(rate, first));
   if constexpr (first == last) {
     return splat(constant);
   } else {
-    return series<first + 1, last>(x) * x + constant;
+    return series<first + 1, last, rate>(x) * x + constant;
   }
 }
 
-// 2^n for an integer n in the range of normal exponents.
+// 2^n from the sum of an integer n and kBiasedRounder. Just past the normal exponents it is 0 or
+// infinite.
 template <Vector V>
-SEQFUSE_INLINE V power_of_two(V n) {
-  using F = Format<Lane<V>>;
+SEQFUSE_INLINE V power_of_two(V biased) {
   using Bits = Vec<std::make_unsigned_t<IntegerLike<Lane<V>>>>;
-  return bit_cast<V>(bit_cast<Bits>(n + (F::kRounder + F::kBias)) << F::kFractionBits);
+  return bit_cast<V>(bit_cast<Bits>(biased) << Format<Lane<V>>::kFractionBits);
 }
 
 // x * 2^n, for an integer n of up to twice that range.
@@ -59,62 +69,68 @@ SEQFUSE_INLINE V scale(V x, V n) {
     return _mm512_scalef_pd(x, n);
   }
 #else
-  const V half = (n * Lane<V>{0.5} + F::kRounder) - F::kRounder;
-  return x * power_of_two(half) * power_of_two(n - half);
+  const V half = n * Lane<V>{0.5} + F::kBiasedRounder;
+  return x * power_of_two(half) *
+         power_of_two((n - (half - F::kBiasedRounder)) + F::kBiasedRounder);
 #endif
 }
 
-// exp(x) = 2^exponent * (1 + fraction)
+// exp(rate * x) = 2^exponent * exp(rate * rest)
 template <Vector V>
 struct SplitExp {
-  V exponent, fraction;
+  V exponent, power, rest;  // power = 2^exponent, as far as power_of_two reaches
 };
 
-template <Vector V>
+// Unless it `is_exact`, the rest's error grows with the exponent.
+template <int rate, bool is_exact, Vector V>
 SEQFUSE_INLINE SplitExp<V> split_exp(V x) {
-  using F = Format<Lane<V>>;
-  const V n = (x * std::numbers::log2e_v<Lane<V>> + F::kRounder) - F::kRounder;
-  const V r = (x - n * F::kLn2High) - n * F::kLn2Low;
-  return {n, series<2, F::kExpTerms>(r) * (r * r) + r};
+  using Real = Lane<V>;
+  using F = Format<Real>;
+  constexpr Real kToExponent = rate * std::numbers::log2e_v<Real>;
+  const V biased = x * kToExponent + F::kBiasedRounder;
+  const V n = biased - F::kBiasedRounder;
+  const V rest = is_exact ? (x - n * (F::kLn2High / rate)) - n * (F::kLn2Low / rate)
+                          : x - n * (std::numbers::ln2_v<Real> / rate);
+  return {n, power_of_two(biased), rest};
+}
+
+template <Vector V>
+SEQFUSE_INLINE V clamp(V x, Lane<V> least, Lane<V> most) {
+  return max(splat(least), min(splat(most), x));
 }
 
 }  // namespace math_detail
 
 template <Vector V>
 SEQFUSE_INLINE V exp(V x) {
-  const V limit = splat(math_detail::Format<Lane<V>>::kExpLimit);
-  const auto [exponent, fraction] = math_detail::split_exp(max(-limit, min(limit, x)));
-  return math_detail::scale(1 + fraction, exponent);
+  using namespace math_detail;
+  using F = Format<Lane<V>>;
+  const auto split = split_exp<1, true>(clamp(x, -F::kExpLimit, F::kExpLimit));
+  const V r = split.rest;
+  return scale(1 + (series<2, kExpTerms<Lane<V>>>(r) * (r * r) + r), split.exponent);
 }
 
-// A result in the denormal range may be 0.
-template <Vector V>
-SEQFUSE_INLINE V sigmoid(V x) {
-  return 1 / (1 + exp(-x));
-}
-
-// From e^2|x| - 1, which keeps its relative accuracy near 0.
-template <Vector V>
-SEQFUSE_INLINE V tanh(V x) {
-  using Bits = IntVec<Lane<V>>;
-  const V size = abs(x);
-  const V limit = splat(math_detail::Format<Lane<V>>::kTanhLimit);
-  const auto [exponent, fraction] = math_detail::split_exp(2 * min(limit, size));
-  const V power = math_detail::power_of_two(exponent);
-  const V grown = power * fraction + (power - 1);
-  const Bits sign = bit_cast<Bits>(x) ^ bit_cast<Bits>(size);
-  return bit_cast<V>(bit_cast<Bits>(grown / (grown + 2)) | sign);
-}
-
-// The `Math` of csrc/core.
+// The `Math` of csrc/core, for results that will be rounded to T. For the 16-bit types it is
+// shorter, with an error below a twentieth of their last place.
+template <class T>
 struct VectorMath {
-  template <Vector V>
+  using V = Vec<Widened<T>>;
+  using F = math_detail::Format<Widened<T>>;
+
+  // A result in the denormal range may be 0.
   static SEQFUSE_INLINE V sigmoid(V x) {
-    return cpu::sigmoid(x);
+    using namespace math_detail;
+    const auto split = split_exp<-1, !kIsHalf<T>>(clamp(x, -F::kOverflowLimit, 2 * F::kTanhLimit));
+    return 1 / (split.power * series<0, kExpTerms<T>, -1>(split.rest) + 1);
   }
-  template <Vector V>
+
+  // From e^2x - 1, which keeps its relative accuracy near 0.
   static SEQFUSE_INLINE V tanh(V x) {
-    return cpu::tanh(x);
+    using namespace math_detail;
+    const auto [exponent, power, rest] =
+        split_exp<2, false>(clamp(x, -F::kTanhLimit, F::kTanhLimit));
+    const V grown = (power * rest) * series<1, kExpTerms<T>, 2>(rest) + (power - 1);
+    return grown / (grown + 2);
   }
 };
 

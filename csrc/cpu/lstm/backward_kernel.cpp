@@ -28,17 +28,21 @@ class Backward {
         outputs_(member.share(size_.outputs, kBlockUnits)),
         most_units_(member.most(size_.hidden, kBlockUnits)),
         most_rows_(ceil_div(size_.batch, plan.groups)),
-        recurrence_(member, shared, own, {most_rows_, size_.outputs, kGates * most_units_}, 2),
+        recurrence_(member, shared, own, plan.multiplier, size_.hidden, {most_rows_, size_.outputs},
+                    2),
         input_gradient_(size_, gradients_.input, job.frame_states, plan, member, shared, own),
         weight_gradients_(layer, gradients_, plan, member, shared, own) {
-    gate_gradients_ = Matrix<Real>::take(own, plan.chunk_frames, kGates * most_units_);
+    gate_gradients_ =
+        Factors<Real>::take(own, plan.multiplier, plan.chunk_frames, kGates * most_units_);
+    gate_gradients_.depth = kGates * units_.count;
     grad_hidden_ = Matrix<Real>::take(own, most_rows_, member.most(size_.outputs, kBlockUnits));
     grad_cells_ = Matrix<Real>::take(own, most_rows_, most_units_);
     initial_cells_ = own.take<Real>(most_units_);
     if (layer.has_projection()) {
-      projection_ = Panels<Real>::take(own, size_.outputs, most_units_);
+      projection_ = Panels<Real>::take(own, plan.multiplier, size_.outputs, most_units_);
       grad_unprojected_ = Matrix<Real>::take(own, most_rows_, most_units_);
-      grad_projected_ = Matrix<Real>::take(shared, plan.chunk_frames, size_.outputs);
+      grad_projected_ =
+          Factors<Real>::take(shared, plan.multiplier, plan.chunk_frames, size_.outputs);
     }
   }
 
@@ -62,12 +66,13 @@ class Backward {
   using V = Vec<Real>;
 
   void start(const Task& task) {
-    recurrence_.assign(task.parameters().hidden, units_, size_.hidden);
+    recurrence_.assign(task.parameters().hidden);
     input_gradient_.start(task);
     if (layer_.has_projection()) {
       for (int64_t i = 0; i < size_.outputs; ++i) {
         projection_.set_row(i, task.parameters().projection(i).from(units_.first), units_.count);
       }
+      projection_.pad(size_.outputs, units_.count);
     }
     for (int64_t row = 0; row < task.rows(); ++row) {
       read(grad_hidden_[row], task.state(gradients_.h_n, row).from(outputs_.first), outputs_.count);
@@ -100,7 +105,8 @@ class Backward {
         prefetch(task.frame(gradients_.output, task.before(t), row).from(first_output),
                  outputs_.count);
       }
-      run_cells(task, t, row, grad_outputs[row], gate_gradients_[index + row]);
+      gate_gradients_.fill_row(index + row, gate_gradients_.depth,
+                               [&](auto* to) { run_cells(task, t, row, grad_outputs[row], to); });
     }
     if (step + 1 == task.steps() && !gradients_.h_0) return;
 
@@ -116,13 +122,12 @@ class Backward {
     }
   }
 
-  Matrix<Real> undo_projection(int64_t rows, Matrix<Real> grad_projected) {
+  Matrix<Real> undo_projection(int64_t rows, const Factors<Real>& grad_projected) {
     for (int64_t row = 0; row < rows; ++row) {
-      read(grad_projected[row] + outputs_.first, row_of(grad_hidden_[row]), outputs_.count);
+      grad_projected.set_row(row, row_of(grad_hidden_[row]), outputs_);
     }
     member_.meet();
-    Products<Real>::multiply(grad_unprojected_, {}, grad_projected, projection_,
-                             {rows, units_.count, size_.outputs});
+    multiply(grad_unprojected_, {}, grad_projected, projection_, {rows, units_.count});
     return grad_unprojected_;
   }
 
@@ -136,19 +141,20 @@ class Backward {
     return initial_cells_;
   }
 
-  void run_cells(const Task& task, int64_t t, int64_t row, const Real* grad_outputs, Real* to) {
+  template <class Value>
+  void run_cells(const Task& task, int64_t t, int64_t row, const Real* grad_outputs, Value* to) {
     const Real* const before = cells_before(task, t, row);
     const Real* const cells =
         task.saved(layer_.cells, t, row).from(units_.first).template as<Real>();
     Real* const grad_cells = grad_cells_[row];
     const int64_t units = units_.count;
     const Row saved = task.saved(layer_.gates, t, row).from(kGates * units_.first);
-    with_elements<Real>(saved, [=](const auto* gates) {
+    with_elements<Real>(saved, [=]<class T>(T* gates) {
       for (int64_t unit = 0; unit < units; unit += kLanes<Real>) {
         V grad_cell = load(grad_cells + unit);
-        const Gates<V> gradients =
-            cell_backward(load_gates(gates, saved_place(unit)), load(before + unit),
-                          tanh(load(cells + unit)), load(grad_outputs + unit), grad_cell);
+        const Gates<V> gradients = cell_backward(
+            load_gates(gates, saved_place(unit)), load(before + unit),
+            VectorMath<T>::tanh(load(cells + unit)), load(grad_outputs + unit), grad_cell);
         store(grad_cells + unit, grad_cell);
         store_gates(to, BlockPlace(unit, units), gradients);
       }
@@ -166,13 +172,13 @@ class Backward {
   InputGradient<Real> input_gradient_;
   WeightGradients<Real> weight_gradients_;
 
-  Matrix<Real> gate_gradients_;            // [chunk's frames, 4 * own units]
+  Factors<Real> gate_gradients_;           // [chunk's frames, 4 * own units]
   Matrix<Real> grad_hidden_, grad_cells_;  // [rows, own outputs or units], carried between steps
   Real* initial_cells_;
 
   Panels<Real> projection_;        // [outputs, own units]
   Matrix<Real> grad_unprojected_;  // [rows, own units]
-  Matrix<Real> grad_projected_;    // the team's: [chunk's frames, outputs]
+  Factors<Real> grad_projected_;   // the team's: [chunk's frames, outputs]
 };
 
 }  // namespace
@@ -182,7 +188,7 @@ void backward<kIsa>(const Layer& layer, const Gradients& gradients, const Plan& 
   const bool shares_frames = gradients.input && layer.problem.directions == 2;
   std::vector<FrameState> states(shares_frames ? layer.problem.frames : 0);
   const Job job{gradients, shares_frames ? states.data() : nullptr};
-  if (layer.dtype == Dtype::kFloat64) {
+  if (layer.problem.dtype == Dtype::kFloat64) {
     run_tasks<Backward<double>>(layer, job, plan);
   } else {
     run_tasks<Backward<float>>(layer, job, plan);

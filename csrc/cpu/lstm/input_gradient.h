@@ -22,18 +22,15 @@ class InputGradient {
         gradient_(gradient),
         states_(states),
         member_(member),
-        units_(member.share(size.hidden, kBlockUnits)),
-        product_(member, shared, own,
-                 {plan.chunk_frames, gradient ? size.features : 0,
-                  kGates * member.most(size.hidden, kBlockUnits)},
-                 1),
+        product_(member, shared, own, plan.multiplier, size.hidden,
+                 {plan.chunk_frames, gradient ? size.features : 0}, 1),
         total_(Matrix<Real>::take(own, 1, size.features).data) {}
 
   void start(const Task& task) {
-    if (gradient_) product_.assign(task.parameters().input, units_, size_.hidden);
+    if (gradient_) product_.assign(task.parameters().input);
   }
 
-  void add_chunk(const Task& task, const Chunk& chunk, Matrix<Real> gate_gradients) {
+  void add_chunk(const Task& task, const Chunk& chunk, const Factors<Real>& gate_gradients) {
     if (!gradient_) return;
     product_.multiply(gate_gradients, chunk.frames);
     member_.meet();
@@ -58,7 +55,6 @@ class InputGradient {
   const View& gradient_;
   FrameState* states_;  // null with one direction
   Member member_;
-  Range units_;
   TeamProduct<Real> product_;
   Real* total_;
 };

@@ -38,6 +38,12 @@ struct View {
   }
 };
 
+struct Range {
+  int64_t first, count;
+
+  int64_t end() const { return first + count; }
+};
+
 // The rows of the matrices are dense.
 struct Parameters {
   View input, hidden, input_bias, hidden_bias, projection;
@@ -49,7 +55,6 @@ struct Layer {
   const Schedule* schedule;
   View input, h_0, c_0, resets;
   std::array<Parameters, 2> parameters;
-  Dtype dtype;
   bool is_packed, reverse;
   // What the forward pass saves: [directions, the schedule's frames, ...], laid out as in gates.h.
   View gates, cells;

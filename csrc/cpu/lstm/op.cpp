@@ -1,4 +1,5 @@
 // The CPU backend of an LSTM layer: describes the tensors to the kernels.
+#include <ATen/cpu/Utils.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/sum.h>
 
@@ -24,6 +25,23 @@ constexpr int64_t kBytesPerThread = 1 << 18;  // of padding to clear
 // layers gain little from huge pages, and lose in virtual machines that hand free ones back to the
 // host.
 constexpr int64_t kMostDepthOnHugePages = 320;
+
+Multiplier best_multiplier(Dtype dtype) {
+  if (dtype != Dtype::kBFloat16 || active_isa() != Isa::kAvx512) return Multiplier::kFma;
+  static const Multiplier best = [] {
+    const auto capabilities = at::cpu::get_cpu_capabilities();
+    const auto has = [&](const char* name) {
+      return capabilities.contains(name) && capabilities.at(name).toBool();
+    };
+    if (!has("avx512_bf16")) return Multiplier::kFma;
+    if (has("amx_bf16") && at::cpu::init_amx()) return Multiplier::kAmx;
+    // On Intel's cores that were made with AMX, AVX512-BF16 takes 1.6 times as long as FMA.
+    const bool is_slow =
+        has("avx512_fp16") && capabilities.at("cpu_name").toStringRef().starts_with("Intel");
+    return is_slow ? Multiplier::kFma : Multiplier::kAvx512Bf16;
+  }();
+  return best;
+}
 
 View view_of(const at::Tensor& tensor) {
   if (!tensor.defined() || tensor.numel() == 0) return {};
@@ -56,7 +74,6 @@ class PlannedLayer {
   PlannedLayer(const args::LstmLayer& from, const at::Tensor& gates, const at::Tensor& cells,
                Pass pass)
       : schedule_(schedule_of(from)) {
-    const Dtype dtype = args::dtype_of(from.dtype);
     const Problem problem{.pass = pass,
                           .steps = schedule_.lengths.front(),
                           .batch = from.batch,
@@ -65,7 +82,7 @@ class PlannedLayer {
                           .hidden = from.hidden,
                           .outputs = from.outputs,
                           .directions = from.directions,
-                          .real_bytes = dtype == Dtype::kFloat64 ? 8 : 4};
+                          .dtype = args::dtype_of(from.dtype)};
     layer_ = {.problem = problem,
               .schedule = &schedule_,
               .input = view_of(from.input),
@@ -73,12 +90,11 @@ class PlannedLayer {
               .c_0 = view_of(from.c_0),
               .resets = view_of(from.resets.defined() ? from.resets.unsqueeze(-1) : from.resets),
               .parameters = {parameters_of(from.weights[0]), parameters_of(from.weights[1])},
-              .dtype = dtype,
               .is_packed = from.is_packed(),
               .reverse = from.reverse,
               .gates = view_of_saved(gates, problem),
               .cells = view_of_saved(cells, problem)};
-    const Machine machine{active_isa(), thread_count()};
+    const Machine machine{active_isa(), thread_count(), best_multiplier(problem.dtype)};
     plan_ = make_plan(problem, machine, plan_overrides("lstm"));
     report_plan("lstm", [&] { return describe(problem, machine, plan_); });
   }
@@ -125,11 +141,15 @@ class StagedGradients {
   View terms(const at::Tensor& gradient, int64_t count) {
     if (!gradient.defined()) return {};
     const at::ScalarType real = args::accumulator_type(gradient.scalar_type());
-    if (count == 1 && real == gradient.scalar_type()) return view_of(gradient.unsqueeze(0));
-    at::DimVector shape(gradient.sizes());
-    shape.insert(shape.begin(), count);
-    staged_.emplace_back(gradient, at::empty(shape, gradient.options().dtype(real)));
-    return view_of(staged_.back().second);
+    at::Tensor terms = gradient.unsqueeze(0);
+    if (count > 1 || real != gradient.scalar_type()) {
+      at::DimVector shape(terms.sizes());
+      shape.front() = count;
+      terms = at::empty(shape, gradient.options().dtype(real));
+      staged_.emplace_back(gradient, terms);
+    }
+    advise_huge_pages(terms.data_ptr(), terms.nbytes());
+    return view_of(terms);
   }
 
   void finish() {

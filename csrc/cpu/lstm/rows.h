@@ -54,10 +54,18 @@ SEQFUSE_INLINE void for_each_vector(const Row& row, int64_t count, const Take& t
   });
 }
 
-// Both write whole vectors.
-template <class Real>
-void read(Real* to, const Row& from, int64_t count) {
-  for_each_vector<Real>(from, count, [&](int64_t i, Vec<Real> v) { store(to + i, v); });
+// Both may write whole vectors.
+template <class T>
+void read(T* to, const Row& from, int64_t count) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    if (from.data != nullptr && from.dtype == Dtype::kBFloat16 && from.stride == sizeof(T)) {
+      for (int64_t i = 0; i < count; i += kLanes<uint16_t>) {
+        store(&to[i].bits, load(from.as<uint16_t>() + i, count - i), count - i);
+      }
+      return;
+    }
+  }
+  for_each_vector<Widened<T>>(from, count, [&](int64_t i, auto v) { store(to + i, v); });
 }
 
 template <class Real>

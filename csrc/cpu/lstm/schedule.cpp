@@ -1,8 +1,8 @@
 #include "cpu/lstm/schedule.h"
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
-#include <utility>
 
 namespace seqfuse::cpu::lstm {
 namespace {
@@ -25,8 +25,10 @@ Schedule Schedule::of_lengths(std::span<const int64_t> lengths) {
   Schedule schedule;
   schedule.sequences.resize(lengths.size());
   std::iota(schedule.sequences.begin(), schedule.sequences.end(), 0);
-  std::ranges::sort(schedule.sequences, {},
-                    [&](int64_t sequence) { return std::pair(-lengths[sequence], sequence); });
+  if (!std::ranges::is_sorted(lengths, std::greater())) {
+    std::ranges::stable_sort(schedule.sequences, std::greater(),
+                             [&](int64_t i) { return lengths[i]; });
+  }
   schedule.lengths.reserve(lengths.size());
   for (const int64_t sequence : schedule.sequences) schedule.lengths.push_back(lengths[sequence]);
   schedule.offsets = conjugate(schedule.lengths, schedule.lengths.front() + 1);

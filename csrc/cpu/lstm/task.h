@@ -8,15 +8,10 @@
 #include "cpu/common/denormals.h"
 #include "cpu/common/memory.h"
 #include "cpu/common/team.h"
+#include "cpu/lstm/bfloat16_units.h"
 #include "cpu/lstm/kernels.h"
 
 namespace seqfuse::cpu::lstm {
-
-struct Range {
-  int64_t first, count;
-
-  int64_t end() const { return first + count; }
-};
 
 struct Member {
   int slice, slices;
@@ -42,7 +37,8 @@ struct Chunk {
   int64_t first, end, frames;
 };
 
-// Its rows are every groups-th sequence by rank, so all groups get long and short ones alike.
+// Its rows are every groups-th sequence by rank, so that all groups get long and short ones alike.
+// With equal lengths they are neighbours instead, so that threads do not share cache lines.
 class Task {
  public:
   Task(const Layer& layer, const Plan& plan, int64_t index)
@@ -50,18 +46,27 @@ class Task {
         schedule_(*layer.schedule),
         direction_(index % layer.problem.directions),
         group_(index / layer.problem.directions),
-        groups_(plan.groups),
+        rows_(ceil_div(schedule_.batch() - group_, plan.groups)),
+        first_rank_(group_),
+        rank_stride_(plan.groups),
         chunk_frames_(plan.chunk_frames),
         is_reversed_(layer.reverse || direction_ == 1),
-        descends_(is_reversed_ != (layer.problem.pass == Pass::kBackward)) {}
+        descends_(is_reversed_ != (layer.problem.pass == Pass::kBackward)) {
+    if (schedule_.lengths.front() != schedule_.lengths.back()) return;
+    const int64_t batch = schedule_.batch();
+    first_rank_ = group_ * (batch / plan.groups) + std::min(group_, batch % plan.groups);
+    rank_stride_ = 1;
+  }
 
   int64_t direction() const { return direction_; }
   int64_t group() const { return group_; }
   const Parameters& parameters() const { return layer_.parameters[direction_]; }
 
   int64_t steps() const { return length(0); }
-  int64_t rows() const { return ceil_div(schedule_.batch() - group_, groups_); }
-  int64_t rows(int64_t t) const { return ceil_div(schedule_.active(t) - group_, groups_); }
+  int64_t rows() const { return rows_; }
+  int64_t rows(int64_t t) const {
+    return std::min(rows_, ceil_div(schedule_.active(t) - first_rank_, rank_stride_));
+  }
   int64_t length(int64_t row) const { return schedule_.lengths[rank(row)]; }
   bool has_frame(int64_t t, int64_t row) const { return t >= 0 && t < length(row); }
 
@@ -70,8 +75,6 @@ class Task {
   // The times just before and after `t` as the forward pass runs.
   int64_t before(int64_t t) const { return is_reversed_ ? t + 1 : t - 1; }
   int64_t after(int64_t t) const { return is_reversed_ ? t - 1 : t + 1; }
-  // How many steps the forward pass has taken when it is done with `row`.
-  int64_t steps_to_finish(int64_t row) const { return is_reversed_ ? steps() : length(row); }
 
   // Whether a reset gives the frame at `t` a zero state.
   bool is_cut(int64_t t, int64_t row) const {
@@ -115,12 +118,12 @@ class Task {
   }
 
  private:
-  int64_t rank(int64_t row) const { return group_ + row * groups_; }
+  int64_t rank(int64_t row) const { return first_rank_ + row * rank_stride_; }
   int64_t sequence(int64_t row) const { return schedule_.sequences[rank(row)]; }
 
   const Layer& layer_;
   const Schedule& schedule_;
-  int64_t direction_, group_, groups_, chunk_frames_;
+  int64_t direction_, group_, rows_, first_rank_, rank_stride_, chunk_frames_;
   bool is_reversed_, descends_;
 };
 
@@ -146,6 +149,7 @@ void run_tasks(const Layer& layer, const Data& data, const Plan& plan) {
     for (int64_t task = team; task < plan.groups * layer.problem.directions; task += plan.teams) {
       worker.run(Task(layer, plan, task));
     }
+    release_amx_registers();
   });
   if (!ran) {
     Plan serial = plan;

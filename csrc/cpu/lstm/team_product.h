@@ -15,25 +15,28 @@ template <class Real>
 class TeamProduct {
  public:
   // Keeps `copies` sets of terms, so that one can be written while another is read.
-  TeamProduct(const Member& member, Arena& shared, Arena& own, Extent most, int64_t copies)
+  TeamProduct(const Member& member, Arena& shared, Arena& own, Multiplier multiplier,
+              int64_t hidden, Extent most, int64_t copies)
       : member_(member),
+        hidden_(hidden),
         most_(most),
-        weights_(Panels<Real>::take(own, most.depth, most.columns)),
+        weights_(Panels<Real>::take(own, multiplier, kGates * member.most(hidden, kBlockUnits),
+                                    most.columns)),
         terms_(Matrix<Real>::take(shared, copies * member.slices * most.rows, most.columns)) {}
 
-  void assign(const View& matrix, Range units, int64_t hidden) {
-    depth_ = kGates * units.count;
-    for_each_gate_run(units, hidden, [&](int64_t column, int64_t row, int64_t count) {
+  void assign(const View& matrix) {
+    const Range units = member_.share(hidden_, kBlockUnits);
+    for_each_gate_run(units, hidden_, [&](int64_t column, int64_t row, int64_t count) {
       for (int64_t i = 0; i < count; ++i) {
         weights_.set_row(column + i, matrix(row + i), most_.columns);
       }
     });
+    weights_.pad(kGates * units.count, most_.columns);
   }
 
-  void multiply(Matrix<Real> gate_gradients, int64_t rows, int64_t copy = 0) const {
-    Products<Real>::multiply(terms(copy, member_.slice), {}, gate_gradients, weights_,
-                             {rows, most_.columns, depth_},
-                             copy == 0 ? Order::kAscending : Order::kDescending);
+  void multiply(const Factors<Real>& gate_gradients, int64_t rows, int64_t copy = 0) const {
+    lstm::multiply(terms(copy, member_.slice), {}, gate_gradients, weights_, {rows, most_.columns},
+                   copy == 0 ? Order::kAscending : Order::kDescending);
   }
 
   // After the team has met. Writes whole vectors.
@@ -54,8 +57,8 @@ class TeamProduct {
   }
 
   Member member_;
+  int64_t hidden_;
   Extent most_;
-  int64_t depth_ = 0;
   Panels<Real> weights_;
   Matrix<Real> terms_;  // [copies, members, rows, columns]
 };

@@ -1,4 +1,3 @@
-// The forward pass multiplies by transposed weights: it packs them so, or reads them as they lie.
 #include <algorithm>
 #include <array>
 #include <utility>
@@ -64,21 +63,63 @@ void dot_tile(Matrix<Real> out, Matrix<Real> addend, Matrix<Real> left,
   }
 }
 
+// A vector of words with the first `count` elements, or as many as it holds, and then zeros.
+template <class Value, class T>
+SEQFUSE_INLINE Vec<Widened<T>> load_words(const T* from, int64_t count) {
+  using V = Vec<Widened<T>>;
+  if constexpr (kIsHalf<Value>) {
+    constexpr int kHalf = kLanesOf<V>;
+    if (std::is_same_v<T, Value> && count >= 2 * kHalf) {
+      return load(reinterpret_cast<const Lane<V>*>(from));
+    }
+    const V low = load(from, count);
+    const V high = count > kHalf ? load(from + kHalf, count - kHalf) : V{};
+    return [&]<int... i>(std::integer_sequence<int, i...>) {
+      return bit_cast<V>(__builtin_shufflevector(narrow<Value>(low), narrow<Value>(high), i...));
+    }
+    (std::make_integer_sequence<int, 2 * kHalf>{});
+  } else {
+    return load(from, count);
+  }
+}
+
+template <class Value, class T, class Real>
+void pack_squares(Panels<Real> to, const WeightRows& weights, int64_t columns, int64_t depth) {
+  constexpr int kSide = kLanes<Real>;
+  constexpr int kInWord = kValuesInWord<Real, Value>;
+  const int64_t words = padded_words(to.multiplier, depth);
+  for (int64_t column = 0; column < columns; column += kSide) {
+    const auto rows = pointers<T, kSide>(weights, column, columns);
+    for (int64_t k = 0; k < words; k += kSide) {
+      Vec<Real> square[kSide];
+      SEQFUSE_UNROLL for (int i = 0; i < kSide; ++i) {
+        square[i] = load_words<Value>(rows[i] + k * kInWord, depth - k * kInWord);
+      }
+      transpose(square);
+      Real* const corner = to.at(k, column);
+      SEQFUSE_UNROLL for (int i = 0; i < kSide; ++i) {
+        if (k + i < words) store(corner + i * Panels<Real>::kWidth, square[i]);
+      }
+    }
+  }
+}
+
 }  // namespace
 
 template <class Real>
-void multiply_unpacked(Matrix<Real> out, Matrix<Real> addend, Matrix<Real> left,
+void multiply_unpacked(Matrix<Real> out, Matrix<Real> addend, const Factors<Real>& left,
                        const WeightRows& weights, Extent extent) {
   with_elements<Real>(weights.matrix.first, [&]<class T>(T*) {
     for (int64_t column = 0; column < extent.columns; column += kDotColumns<Real>) {
       const auto rows = pointers<T, kDotColumns<Real>>(weights, column, extent.columns);
       int64_t r = 0;
       for (; r + kDotRows <= extent.rows; r += kDotRows) {
-        dot_tile<kDotRows>(out.from(r, column), addend.from(r, column), left.from(r), rows,
-                           extent.depth);
+        dot_tile<kDotRows>(out.from(r, column), addend.from(r, column), left.words.from(r), rows,
+                           left.depth);
       }
       for (; r < extent.rows; ++r) {
-        dot_tile<1>(out.from(r, column), addend.from(r, column), left.from(r), rows, extent.depth);
+        dot_tile<1>(out.from(r, column), addend.from(r, column), left.words.from(r), rows,
+                    left.depth);
       }
     }
   });
@@ -86,29 +127,54 @@ void multiply_unpacked(Matrix<Real> out, Matrix<Real> addend, Matrix<Real> left,
 
 template <class Real>
 void pack_transposed(Panels<Real> to, const WeightRows& weights, int64_t columns, int64_t depth) {
-  constexpr int kSide = kLanes<Real>;
   with_elements<Real>(weights.matrix.first, [&]<class T>(T*) {
-    for (int64_t column = 0; column < columns; column += kSide) {
-      const auto rows = pointers<T, kSide>(weights, column, columns);
-      for (int64_t k = 0; k < depth; k += kSide) {
-        Vec<Real> square[kSide];
-        SEQFUSE_UNROLL for (int i = 0; i < kSide; ++i) square[i] = load(rows[i] + k, depth - k);
-        transpose(square);
-        Real* const corner = to.at(k, column);
+    with_values<Real>(to.multiplier,
+                      [&]<class Value>() { pack_squares<Value, T>(to, weights, columns, depth); });
+  });
+}
+
+template <class Real>
+void transpose_strip(const Factors<Real>& to, Real* sums, const Factors<Real>& from,
+                     int64_t column) {
+  using V = Vec<Real>;
+  constexpr int kSide = kLanes<Real>;
+  const Matrix<Real> source = from.words, target = to.words;
+  const int64_t depth = to.depth, words = padded_words(to.multiplier, depth);
+  with_values<Real>(to.multiplier, [=]<class Value>() {
+    for (int64_t first = 0; first < kBlockUnits; first += kSide) {
+      V total{};
+      const auto take = [&](int64_t row) __attribute__((always_inline)) {
+        const V values =
+            row < depth ? load(reinterpret_cast<const Value*>(source[row]) + column + first) : V{};
+        total += values;
+        return values;
+      };
+      for (int64_t k = 0; k < words; k += kSide) {
+        V square[kSide];
         SEQFUSE_UNROLL for (int i = 0; i < kSide; ++i) {
-          if (k + i < depth) store(corner + i * Panels<Real>::kWidth, square[i]);
+          if constexpr (kIsHalf<Value>) {
+            const auto low = bit_cast<Vec<uint32_t>>(take(2 * (k + i))) >> 16;
+            square[i] = bit_cast<V>(low | bit_cast<Vec<uint32_t>>(take(2 * (k + i) + 1)));
+          } else {
+            square[i] = take(k + i);
+          }
         }
+        transpose(square);
+        SEQFUSE_UNROLL for (int i = 0; i < kSide; ++i) store(target[first + i] + k, square[i]);
       }
+      store(sums + first, total);
     }
   });
 }
 
-template void multiply_unpacked(Matrix<float>, Matrix<float>, Matrix<float>, const WeightRows&,
-                                Extent);
-template void multiply_unpacked(Matrix<double>, Matrix<double>, Matrix<double>, const WeightRows&,
-                                Extent);
+template void multiply_unpacked(Matrix<float>, Matrix<float>, const Factors<float>&,
+                                const WeightRows&, Extent);
+template void multiply_unpacked(Matrix<double>, Matrix<double>, const Factors<double>&,
+                                const WeightRows&, Extent);
 template void pack_transposed(Panels<float>, const WeightRows&, int64_t, int64_t);
 template void pack_transposed(Panels<double>, const WeightRows&, int64_t, int64_t);
+template void transpose_strip(const Factors<float>&, float*, const Factors<float>&, int64_t);
+template void transpose_strip(const Factors<double>&, double*, const Factors<double>&, int64_t);
 
 }  // namespace SEQFUSE_ISA
 }  // namespace seqfuse::cpu::lstm

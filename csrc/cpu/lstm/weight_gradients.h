@@ -24,32 +24,35 @@ class WeightGradients {
         units_(member.share(size_.hidden, kBlockUnits)) {
     const int64_t frames = is_needed() ? plan.chunk_frames : 0;
     const int64_t projected_frames = layer.has_projection() ? frames : 0;
-    inputs_ = Panels<Real>::take(shared, frames, size_.features);
-    hidden_before_ = Panels<Real>::take(shared, frames, size_.outputs);
-    cell_outputs_ =
-        Matrix<Real>::take(own, std::max<int64_t>(member.most(projected_frames), 1), size_.hidden);
-    projected_ = Matrix<Real>::take(own, member.most(projected_frames), size_.outputs);
-    unprojected_ =
-        Panels<Real>::take(own, projected_frames, member.most(size_.hidden, kBlockUnits));
-    strip_ = {own.take<Real>(frames * kBlockUnits), kBlockUnits};
+    const int64_t own_projected = member.most(projected_frames, kFrameGrain);
+    inputs_ = Panels<Real>::take(shared, plan.multiplier, frames, size_.features);
+    hidden_before_ = Panels<Real>::take(shared, plan.multiplier, frames, size_.outputs);
+    cell_outputs_ = Matrix<Real>::take(own, std::max<int64_t>(own_projected, 1), size_.hidden);
+    projected_ = Matrix<Real>::take(own, own_projected, size_.outputs);
+    unprojected_ = Panels<Real>::take(own, plan.multiplier, projected_frames,
+                                      member.most(size_.hidden, kBlockUnits));
+    strip_ = Factors<Real>::take(own, plan.multiplier, kBlockUnits, frames);
+    strip_sums_ = own.take<Real>(kBlockUnits);
   }
 
   // The first chunk writes the gradients, even if it is empty, and the others add to them.
   // `grad_hidden` is the gradient of the chunk's projected outputs.
-  void add_chunk(const Task& task, const Chunk& chunk, Matrix<Real> gate_gradients,
-                 Matrix<Real> grad_hidden) {
+  void add_chunk(const Task& task, const Chunk& chunk, const Factors<Real>& gate_gradients,
+                 const Factors<Real>& grad_hidden) {
     if (!is_needed()) return;
+    strip_.depth = chunk.frames;
     gather(task, chunk);
     member_.meet();
     const Parameters& to = gradients_.parameters[task.direction()];
-    add_products(task, chunk, gate_gradients, inputs_, size_.features, to.input, to.input_bias);
-    add_products(task, chunk, gate_gradients, hidden_before_, size_.outputs, to.hidden, {});
+    add_gates(task, chunk, gate_gradients, to);
     if (layer_.has_projection()) add_projection(task, chunk, grad_hidden, to.projection);
   }
 
  private:
-  // So much of a right operand stays in the L2 cache while all the gates pass by.
+  // So much of both right operands stays in the L2 cache while all the gates pass by.
   static constexpr int64_t kBandColumns = 1024 / sizeof(Real);
+  // Two frames may share a word of a right operand.
+  static constexpr int64_t kFrameGrain = 2;
 
   bool is_needed() const { return static_cast<bool>(gradients_.parameters[0].input); }
 
@@ -60,25 +63,25 @@ class WeightGradients {
   // Computes the cells' output anew from what was saved.
   void recall_output(Real* to, const Task& task, int64_t t, int64_t row, Range units) const {
     const Real* const cells = task.saved(layer_.cells, t, row).template as<Real>();
-    with_elements<Real>(task.saved(layer_.gates, t, row), [&](const auto* gates) {
+    with_elements<Real>(task.saved(layer_.gates, t, row), [&]<class T>(T* gates) {
       for (int64_t unit = units.first; unit < units.end(); unit += kLanes<Real>) {
-        store(to + (unit - units.first),
-              hidden_state(load_gates(gates, saved_place(unit)), tanh(load(cells + unit))));
+        store(to + (unit - units.first), hidden_state(load_gates(gates, saved_place(unit)),
+                                                      VectorMath<T>::tanh(load(cells + unit))));
       }
     });
   }
 
   // What each frame's gates were computed from: its input, and h before it.
   void gather(const Task& task, const Chunk& chunk) {
-    const Range part = member_.share(chunk.frames);
+    const Range part = member_.share(chunk.frames, kFrameGrain);
     const Range all_units{0, size_.hidden};
     if (layer_.has_projection()) {
       task.for_each_frame(chunk, part, [&](int64_t i, int64_t t, int64_t row) {
         const int64_t source = task.has_frame(task.before(t), row) ? task.before(t) : t;
         recall_output(cell_outputs_[i - part.first], task, source, row, all_units);
       });
-      multiply_unpacked(projected_, {}, cell_outputs_, {task.parameters().projection, nullptr, 0},
-                        {part.count, size_.outputs, size_.hidden});
+      multiply_unpacked(projected_, {}, {cell_outputs_, Multiplier::kFma, size_.hidden},
+                        {task.parameters().projection, nullptr, 0}, {part.count, size_.outputs});
     }
     task.for_each_frame(chunk, part, [&](int64_t i, int64_t t, int64_t row) {
       inputs_.set_row(i, task.frame(layer_.input, t, row), size_.features);
@@ -95,49 +98,50 @@ class WeightGradients {
       }
       hidden_before_.set_row(i, hidden, size_.outputs);
     });
+    if (member_.slice == 0) {
+      inputs_.pad(chunk.frames, size_.features);
+      hidden_before_.pad(chunk.frames, size_.outputs);
+    }
   }
 
-  void add_products(const Task& task, const Chunk& chunk, Matrix<Real> gate_gradients,
-                    Panels<Real> right, int64_t columns, const View& weights, const View& bias) {
-    for (int64_t band = 0; band < columns; band += kBandColumns) {
+  void add_gates(const Task& task, const Chunk& chunk, const Factors<Real>& gate_gradients,
+                 const Parameters& to) {
+    for (int64_t band = 0; band < std::max(size_.features, size_.outputs); band += kBandColumns) {
       for_each_gate_run(units_, size_.hidden, [&](int64_t column, int64_t row, int64_t count) {
-        Real* const sums = bias && band == 0 ? matrix_of(bias, task).data + row : nullptr;
-        add_strip(chunk, gate_gradients.from(0, column), right.from(band),
-                  matrix_of(weights, task).from(row, band), sums,
-                  {count, std::min(kBandColumns, columns - band), chunk.frames});
+        const auto add_band = [&](const View& weights, const Panels<Real>& right, int64_t columns) {
+          if (band >= columns) return;
+          add_strip(chunk, matrix_of(weights, task).from(row, band), right.from(band),
+                    {count, std::min(kBandColumns, columns - band)});
+        };
+        transpose_strip(strip_, strip_sums_, gate_gradients, column);
+        add_band(to.input, inputs_, size_.features);
+        add_band(to.hidden, hidden_before_, size_.outputs);
+        if (to.input_bias && band == 0) {
+          Real* const bias = matrix_of(to.input_bias, task).data + row;
+          if (chunk.first > 0) add(strip_sums_, row_of(bias), count);
+          write(row_of(bias), strip_sums_, count);
+        }
       });
     }
   }
 
-  void add_projection(const Task& task, const Chunk& chunk, Matrix<Real> grad_hidden,
+  void add_projection(const Task& task, const Chunk& chunk, const Factors<Real>& grad_hidden,
                       const View& weights) {
     task.for_each_frame(chunk, {0, chunk.frames}, [&](int64_t i, int64_t t, int64_t row) {
       recall_output(cell_outputs_[0], task, t, row, units_);
       unprojected_.set_row(i, row_of(cell_outputs_[0]), units_.count);
     });
+    unprojected_.pad(chunk.frames, units_.count);
     for (int64_t row = 0; row < size_.outputs; row += kBlockUnits) {
-      add_strip(chunk, grad_hidden.from(0, row), unprojected_,
-                matrix_of(weights, task).from(row, units_.first), nullptr,
-                {std::min(kBlockUnits, size_.outputs - row), units_.count, chunk.frames});
+      transpose_strip(strip_, strip_sums_, grad_hidden, row);
+      add_strip(chunk, matrix_of(weights, task).from(row, units_.first), unprojected_,
+                {std::min(kBlockUnits, size_.outputs - row), units_.count});
     }
   }
 
-  // out += left^T * right for up to kBlockUnits columns of `left`, whose sums go to `sums`.
-  void add_strip(const Chunk& chunk, Matrix<Real> left, Panels<Real> right, Matrix<Real> out,
-                 Real* sums, Extent extent) {
-    const bool adds = chunk.first > 0;
-    for (int64_t i = 0; i < extent.rows; i += kLanes<Real>) {
-      Vec<Real> total{};
-      for (int64_t frame = 0; frame < extent.depth; ++frame) {
-        const Vec<Real> values = load(left[frame] + i);
-        store(strip_[frame] + i, values);
-        total += values;
-      }
-      if (sums != nullptr) {
-        store(sums + i, adds ? total + load(sums + i, extent.rows - i) : total, extent.rows - i);
-      }
-    }
-    Products<Real>::multiply_transposed(out, adds ? out : Matrix<Real>{}, strip_, right, extent);
+  void add_strip(const Chunk& chunk, Matrix<Real> out, const Panels<Real>& right,
+                 Extent extent) const {
+    multiply(out, chunk.first > 0 ? out : Matrix<Real>{}, strip_, right, extent);
   }
 
   const Layer& layer_;
@@ -148,7 +152,8 @@ class WeightGradients {
   Panels<Real> inputs_, hidden_before_;    // the team's: [chunk's frames, features or outputs]
   Matrix<Real> cell_outputs_, projected_;  // [own frames, hidden or outputs]
   Panels<Real> unprojected_;               // [chunk's frames, own units]
-  Matrix<Real> strip_;                     // [chunk's frames, kBlockUnits], contiguous
+  Factors<Real> strip_;  // [kBlockUnits, chunk's frames]: some columns of a gradient
+  Real* strip_sums_;
 };
 
 }  // namespace SEQFUSE_ISA
