@@ -119,6 +119,10 @@ struct PlaneView {
 
   PlaneView<T, Real, 1> single(int v, int count) const { return {{planes[v]}, grid, count}; }
 
+  // `at` may lie outside the tensor.
+  SEQFUSE_INLINE void prefetch(int64_t at, int v) const {
+    __builtin_prefetch(planes[v] + at, /*rw=*/0, /*locality=*/2);
+  }
   SEQFUSE_INLINE Vec<Real> read(int64_t at, int v) const {
     return Codec::read(planes[v] + at, kVectors == 1 ? lanes : kLanes<Real>);
   }

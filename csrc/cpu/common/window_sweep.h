@@ -15,11 +15,10 @@ class Sweep {
  public:
   Sweep(const WindowProblem& problem, Direction direction)
       : problem_(problem), rows_{problem.rows, direction}, columns_{problem.columns, direction} {
-    // Three tiles stay in L2. Contiguous planes want long runs of memory, other ones few overlaps.
+    // Three tiles stay in L2. Memory wants long runs, and a tile of whole pixels few overlaps.
     constexpr int64_t kPixels = (192 << 10) / sizeof(TilePixel<Real>);
-    const int64_t widest = problem.rows.input == 1       ? kPixels
-                           : problem.input_channels_last ? 64
-                                                         : 256;
+    const bool copies_pixels = problem.input_channels_last && !works_in_place(problem);
+    const int64_t widest = problem.rows.input == 1 ? kPixels : copies_pixels ? 64 : 256;
     width_ = columns_.piece_length(widest);
     height_ = rows_.piece_length(kPixels / (width_ * columns_.shift()));
     across_ = ceil_div(columns_.results(), width_);
@@ -48,19 +47,24 @@ class Sweep {
   }
 
   // Folds each result's sources, row by row, with an operation that has:
+  //   the views `result` and `source`;
   //   State start(result index, first tap, v);  void add(State&, source index, tap, v);
   //   void finish(const State&, result index, v);
-  // Indices are those of the grids, and v < kVectors. About kChains states are under way at once.
+  // Indices are those of the views, and v < kVectors. About kChains states are under way at once.
   template <int kChains, int kVectors, class Operation>
-  void fold(const Region& own, const PixelGrid result, const PixelGrid source,
-            const Operation operation) {
+  void fold(const Region& own, const Operation operation) {
+    const PixelGrid result = operation.result.grid, source = operation.source.grid;
     constexpr int kRun = std::min(kChains / kVectors, 8);
     if (spans_.empty() || spans_[0].first != own.columns.first)
       columns_.find_spans(own.columns, spans_);
     const int64_t kernel_width = problem_.columns.kernel;
-    const Steps steps{rows_.source_step() * source.row,       rows_.tap_step() * kernel_width,
-                      columns_.source_step() * source.column, columns_.tap_step(),
-                      columns_.period() * result.column,      columns_.shift() * source.column};
+    const Steps steps{rows_.source_step() * source.row,
+                      rows_.tap_step() * kernel_width,
+                      columns_.source_step() * source.column,
+                      columns_.tap_step(),
+                      columns_.period() * result.column,
+                      columns_.shift() * source.column,
+                      look_ahead(result, source)};
     for (int64_t y = own.rows.first; y < own.rows.end; ++y) {
       const Terms down = rows_.terms_of(y);
       for (const auto& [first, length, across] : spans_) {
@@ -75,8 +79,16 @@ class Sweep {
   }
 
  private:
+  // How far on the cache is filled, from each result and from the first sources of its last rows:
+  // those that no earlier window has asked for.
+  struct LookAhead {
+    int64_t result = 0, source = 0;
+    int64_t rows = 0, columns = 0;
+  };
+
   struct Steps {
     int64_t row_source, row_tap, column_source, column_tap, next_result, next_source;
+    LookAhead ahead;
   };
 
   struct Start {
@@ -84,13 +96,23 @@ class Sweep {
     int rows, columns;
   };
 
+  // The processor's own prefetcher loses a window's interleaved rows: on an AMD EPYC, 3 x 3 pooling
+  // of (8, 64, 112, 112) took 2.8 ms without this and 0.8 ms with it.
+  LookAhead look_ahead(const PixelGrid& result, const PixelGrid& source) const {
+    if (!works_in_place(problem_)) return {};
+    const int64_t down = problem_.rows.input > 1 ? 1 : 0, across = down == 0 ? 24 : 0;
+    return {down * result.row + across * result.column,
+            down * rows_.shift() * source.row + across * columns_.shift() * source.column,
+            rows_.shift(), columns_.shift()};
+  }
+
   template <int kRun, int kVectors, class Operation>
   static SEQFUSE_INLINE void fold_run(Start& next, const Steps& steps, const Operation& operation) {
     Start at = next;
     next.result += kRun * steps.next_result;
     next.source += kRun * steps.next_source;
     typename Operation::State states[kRun * kVectors];
-#pragma GCC unroll 16
+    SEQFUSE_UNROLL
     for (int i = 0; i < kRun * kVectors; ++i) {
       states[i] =
           operation.start(at.result + i / kVectors * steps.next_result, at.tap, i % kVectors);
@@ -98,15 +120,24 @@ class Sweep {
     for (int y = 0; y < at.rows; ++y, at.source += steps.row_source, at.tap += steps.row_tap) {
       int64_t source = at.source, tap = at.tap;
       for (int x = 0; x < at.columns; ++x, source += steps.column_source, tap += steps.column_tap) {
-#pragma GCC unroll 16
+        const auto at_source = [&](int i) { return source + i / kVectors * steps.next_source; };
+        if (at.rows - y <= steps.ahead.rows && x < steps.ahead.columns) {
+          SEQFUSE_UNROLL
+          for (int i = 0; i < kRun * kVectors; ++i) {
+            operation.source.prefetch(at_source(i) + steps.ahead.source, i % kVectors);
+          }
+        }
+        SEQFUSE_UNROLL
         for (int i = 0; i < kRun * kVectors; ++i) {
-          operation.add(states[i], source + i / kVectors * steps.next_source, tap, i % kVectors);
+          operation.add(states[i], at_source(i), tap, i % kVectors);
         }
       }
     }
-#pragma GCC unroll 16
+    SEQFUSE_UNROLL
     for (int i = 0; i < kRun * kVectors; ++i) {
-      operation.finish(states[i], at.result + i / kVectors * steps.next_result, i % kVectors);
+      const int64_t result = at.result + i / kVectors * steps.next_result;
+      operation.result.prefetch(result + steps.ahead.result, i % kVectors);
+      operation.finish(states[i], result, i % kVectors);
     }
   }
 

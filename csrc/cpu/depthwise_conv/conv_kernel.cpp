@@ -96,7 +96,7 @@ class Worker {
                                          const PlaneView<const T, Real, kVectors>& source) {
       const Accumulate<T, Real, kVectors> sums{result, source, taps_[0].vectors + v,
                                                bias != nullptr ? bias->vectors + v : nullptr};
-      sweep_.template fold<kChains, kVectors>(own, result.grid, source.grid, sums);
+      sweep_.template fold<kChains, kVectors>(own, sums);
     };
     for_each_slice<Real>(bundle, !in_place_, slice, results, sources);
   }

@@ -1,11 +1,18 @@
 #include <torch/library.h>
 
 #include "args/depthwise_conv.h"
+#include "cpu/common/memory.h"
 #include "cpu/depthwise_conv/kernels.h"
 #include "runtime/plan_hooks.h"
 
 namespace seqfuse::cpu::depthwise_conv {
 namespace {
+
+// A lane is a channel, and half-empty vectors are slower than full ones of half the size.
+Isa choose_isa(const WindowProblem& problem) {
+  const int64_t bytes = problem.channels * std::max(size_of(problem.dtype), 4);
+  return bytes <= vector_bytes(Isa::kAvx2) ? std::min(active_isa(), Isa::kAvx2) : active_isa();
+}
 
 void run_pass(args::ConvCall& call) {
   const WindowProblem& problem = call.problem;
@@ -15,8 +22,10 @@ void run_pass(args::ConvCall& call) {
     call.grad_output = call.shape.dense(call.grad_output, problem.output_channels_last);
   report_plan("depthwise_conv", [&] {
     return (is_forward ? "forward " : "backward ") + problem.describe() + ": tiles " +
-           name_of(active_isa());
+           name_of(choose_isa(problem));
   });
+  const at::Tensor& result = is_forward ? call.output : call.grad_input;
+  if (result.defined()) advise_huge_pages(result.mutable_data_ptr(), result.nbytes());
   const Job job{problem,
                 call.input.const_data_ptr(),
                 call.weight.const_data_ptr(),
@@ -26,7 +35,7 @@ void run_pass(args::ConvCall& call) {
                 args::mutable_data_or_null(call.grad_input),
                 args::mutable_data_or_null(call.grad_weight),
                 args::mutable_data_or_null(call.grad_bias)};
-  with_isa([&]<Isa isa>() { run<isa>(job); });
+  with_isa(choose_isa(problem), [&]<Isa isa>() { run<isa>(job); });
 }
 
 }  // namespace

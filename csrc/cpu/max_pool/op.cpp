@@ -1,6 +1,7 @@
 #include <torch/library.h>
 
 #include "args/max_pool.h"
+#include "cpu/common/memory.h"
 #include "cpu/max_pool/kernels.h"
 #include "runtime/plan_hooks.h"
 
@@ -13,6 +14,12 @@ void run_pass(const args::PoolCall& call) {
     return (kIsForward ? "forward " : "backward ") + call.problem.describe() + ": tiles " +
            name_of(active_isa());
   });
+  const WindowProblem& problem = call.problem;
+  const int64_t results =
+      problem.batch * (kIsForward ? problem.output_strides() : problem.input_strides()).sample;
+  advise_huge_pages(call.result, results * size_of(problem.dtype));
+  if (kIsForward && call.positions != nullptr) advise_huge_pages(call.positions, results);
+  if (call.indices != nullptr) advise_huge_pages(call.indices, results * sizeof(int64_t));
   with_isa([&]<Isa isa>() {
     run<isa>({call.problem, kIsForward, call.source, call.result, call.positions, call.indices});
   });

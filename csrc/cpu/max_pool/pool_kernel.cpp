@@ -19,21 +19,21 @@ struct TakeMaximum {
     IntVec<Real> position;
   };
 
-  PlaneView<T, Real, kVectors> outputs;
-  PlaneView<Position, Real, kVectors> positions;  // on the outputs' grid, or null
-  PlaneView<const T, Real, kVectors> inputs;
+  PlaneView<T, Real, kVectors> result;
+  PlaneView<Position, Real, kVectors> positions;  // on the result's grid, or null
+  PlaneView<const T, Real, kVectors> source;
 
   SEQFUSE_INLINE State start(int64_t /*at*/, int64_t tap, int /*v*/) const {
     return {splat(-std::numeric_limits<Real>::infinity()), position_lanes<Real>(tap)};
   }
   SEQFUSE_INLINE void add(State& best, int64_t at, int64_t tap, int v) const {
-    const Vec<Real> value = inputs.read(at, v);
+    const Vec<Real> value = source.read(at, v);
     const auto wins = beats(value, best.value);
     best = {select(wins, value, best.value),
             select(wins, position_lanes<Real>(tap), best.position)};
   }
   SEQFUSE_INLINE void finish(const State& best, int64_t at, int v) const {
-    outputs.write(at, v, best.value);
+    result.write(at, v, best.value);
     if (positions.planes[0] != nullptr) positions.write(at, v, bit_cast<Vec<Real>>(best.position));
   }
 };
@@ -43,17 +43,17 @@ template <class T, class Position, class Real, int kVectors>
 struct CollectGradient {
   using State = Vec<Real>;
 
-  PlaneView<T, Real, kVectors> grad_inputs;
+  PlaneView<T, Real, kVectors> result;
   PlaneView<Position, Real, kVectors> positions;
-  PlaneView<const T, Real, kVectors> grad_outputs;
+  PlaneView<const T, Real, kVectors> source;
 
   SEQFUSE_INLINE State start(int64_t /*at*/, int64_t /*tap*/, int /*v*/) const { return State{}; }
   SEQFUSE_INLINE void add(State& sum, int64_t at, int64_t tap, int v) const {
     const auto won = bit_cast<IntVec<Real>>(positions.read(at, v)) == position_lanes<Real>(tap);
-    sum += select(won, grad_outputs.read(at, v), State{});
+    sum += select(won, source.read(at, v), State{});
   }
   SEQFUSE_INLINE void finish(const State& sum, int64_t at, int v) const {
-    grad_inputs.write(at, v, sum);
+    result.write(at, v, sum);
   }
 };
 
@@ -69,7 +69,7 @@ class Worker {
         result_strides_(job.is_forward ? output_strides_ : job.problem.input_strides()) {}
 
   void run(int64_t item) {
-    const Bundle bundle = sweep_.bundle(item);
+    const Bundle bundle = with_whole_vectors(sweep_.bundle(item));
     const Region own = sweep_.results(item);
     if (job_.indices != nullptr || !works_in_place(job_.problem) ||
         !position_fits_byte(job_.problem.taps()))
@@ -85,6 +85,15 @@ class Worker {
   }
 
  private:
+  // A complete bundle is fastest, so a sample's last vector takes some channels a second time.
+  static Bundle with_whole_vectors(Bundle bundle) {
+    for (int v = 1; v < kBundle; ++v) {
+      if (bundle.channel[v] == 0) continue;
+      bundle.channel[v] -= kLanes<Real> - std::exchange(bundle.lanes[v], kLanes<Real>);
+    }
+    return bundle;
+  }
+
   template <class... Views>
   void pool(const Bundle& bundle, bool is_tile, const Region& own, const Views&... views) {
     const auto slice = [&]<class T, class Position, int kVectors>(
@@ -92,8 +101,7 @@ class Worker {
                            const PlaneView<Position, Real, kVectors>& positions,
                            const PlaneView<const T, Real, kVectors>& source) {
       const auto fold = [&](const auto& operation) {
-        sweep_.template fold<kVectors == 1 ? 4 : kChains, kVectors>(own, result.grid, source.grid,
-                                                                    operation);
+        sweep_.template fold<kVectors == 1 ? 4 : kChains, kVectors>(own, operation);
       };
       job_.is_forward
           ? fold(TakeMaximum<T, Position, Real, kVectors>{result, positions, source})
