@@ -7,7 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from seqfuse._operators import operator
 from seqfuse._window import Size, as_list
+
+_depthwise_conv = operator("depthwise_conv")
 
 
 def _convolve(
@@ -29,7 +32,7 @@ def _convolve(
         raise ValueError(
             f"depthwise_conv{dims}d: padding is {padding!r}, but needs 'same', 'valid' or integers"
         )
-    output: Tensor = torch.ops.seqfuse.depthwise_conv.default(
+    output: Tensor = _depthwise_conv(
         input, weight, bias, dims, as_list(stride), sides, as_list(dilation), channels_last
     )
     return output

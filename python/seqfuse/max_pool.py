@@ -5,7 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from seqfuse._operators import operator
 from seqfuse._window import Size, as_list
+
+_max_pool = operator("max_pool")
 
 
 def _pool(
@@ -20,9 +23,7 @@ def _pool(
 ) -> Any:
     steps = [] if stride is None else as_list(stride)
     window = as_list(kernel_size), steps, as_list(padding), as_list(dilation)
-    output, indices, _ = torch.ops.seqfuse.max_pool.default(
-        input, dims, *window, ceil_mode, return_indices
-    )
+    output, indices, _ = _max_pool(input, dims, *window, ceil_mode, return_indices, False)
     return (output, indices) if return_indices else output
 
 
