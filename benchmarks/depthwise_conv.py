@@ -54,21 +54,22 @@ def draw(generator: random.Random, most_elements: int) -> Shape:
 
 
 def make_steps(
-    size: Shape, shape: Shape, like: Tensor, layout: str, has_bias: bool
+    size: Shape, shape: Shape, like: Tensor, layout: str, options: Options
 ) -> tuple[Step, Step, Step]:
     """Ours, the peer's, and the peer's in float64, on the same values."""
     kernel, stride, dilation, multiplier = shape[4:]
     dims, channels = len(size) - 2, size[1] * multiplier
+    window = [options.kernel_height or kernel, kernel][-dims:]
     settings: dict[str, Any] = {
         "stride": stride,
-        "padding": dilation * (kernel // 2),
+        "padding": [dilation * (taps // 2) for taps in window],
         "dilation": dilation,
     }
     ours = partial(seqfuse.depthwise_conv1d if dims == 1 else seqfuse.depthwise_conv2d, **settings)
     stock = partial(F.conv1d if dims == 1 else F.conv2d, groups=size[1], **settings)
     input = random_input(size, like.dtype, like.device, layout)
-    leaves = [input, like.new_empty(channels, 1, *[kernel] * dims).normal_()]
-    if has_bias:
+    leaves = [input, like.new_empty(channels, 1, *window).normal_()]
+    if options.bias:
         leaves.append(like.new_empty(channels).normal_())
 
     def step(function: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Step:
@@ -86,7 +87,7 @@ def make_steps(
 def measure(options: Options, name: str, shape: Shape, dtype: str, layout: str) -> Row:
     like = torch.empty(0, dtype=DTYPES[dtype], device=options.device)
     size = input_size(shape, options.device, name in SHAPES)
-    ours, peer, exact = make_steps(size, shape, like, layout, options.bias)
+    ours, peer, exact = make_steps(size, shape, like, layout, options)
     timer, details = options.timer, {}
     details["error"] = max(map(relative_error, ours(), exact()))
     if options.device.type == "cuda":
@@ -104,6 +105,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argument_parser(__doc__, FIELDS)
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
     parser.add_argument("--bias", action="store_true")
+    parser.add_argument("--kernel-height", type=int, help="in 2-d; by default the kernel is square")
     options = parse_options(parser, argv)
     on_gpu = options.device.type == "cuda"
     shapes = options.shapes(SHAPES, partial(draw, most_elements=2**26 if on_gpu else 2**21))
