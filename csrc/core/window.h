@@ -84,33 +84,30 @@ struct Window {
     return window * stride - padding + tap * dilation;
   }
 
-  // Input elements from here on are in no window.
-  SEQFUSE_INLINE int64_t used_input() const {
-    const int64_t end = position(output - 1, kernel - 1) + 1;
-    return end < 0 ? 0 : least(end, input);
-  }
-
   // The first window whose `tap` lies on `element` or after it, or else `output`.
   SEQFUSE_INLINE int64_t first_window_from(int64_t element, int tap) const {
     const int64_t distance = element - position(0, tap);
     return distance <= 0 ? 0 : least(by_stride.divide(distance + stride - 1), output);
   }
 
-  // The taps of a window that miss the padding.
-  SEQFUSE_INLINE Taps taps_of(int64_t window) const {
-    const int64_t start = position(window, 0);
-    if (start >= 0 && position(window, kernel - 1) < input) return {0, kernel, start};
-    const int64_t first = start < 0 ? least(by_dilation.divide(dilation - 1 - start), kernel) : 0;
-    const int64_t end =
-        start < input ? least(by_dilation.divide(input - 1 - start) + 1, kernel) : 0;
+  // The taps of a window that miss the padding. Here and below, Index holds every coordinate.
+  template <class Index>
+  SEQFUSE_INLINE Taps taps_of(Index window) const {
+    const auto start = static_cast<Index>(position(window, 0)), size = static_cast<Index>(input);
+    if (start >= 0 && start + (kernel - 1) * dilation < size) return {0, kernel, start};
+    const Index first =
+        start < 0 ? least<Index>(by_dilation.divide<Index>(dilation - 1 - start), kernel) : 0;
+    const Index end =
+        start < size ? least<Index>(by_dilation.divide<Index>(size - 1 - start) + 1, kernel) : 0;
     return {static_cast<int>(first), static_cast<int>(end > first ? end - first : 0),
             position(window, first)};
   }
 
   // The windows that would hold an element if they went on without end in both directions.
-  SEQFUSE_INLINE Readers possible_readers_of(int64_t element) const {
-    int64_t tap = 0;
-    int64_t window = element + padding;
+  template <class Index>
+  SEQFUSE_INLINE Readers possible_readers_of(Index element) const {
+    Index tap = 0;
+    Index window = element + padding;
     if (dilation == 1) {
       tap = by_stride.take_digit(window);
     } else {
@@ -123,32 +120,46 @@ struct Window {
       window -= tap * dilation;
     }
     if (tap >= kernel) return {0, 0, 0};
-    return {static_cast<int>(tap), static_cast<int>(by_tap_step.divide(kernel - 1 - tap) + 1),
-            window};
+    return {static_cast<int>(tap),
+            static_cast<int>(by_tap_step.divide<Index>(kernel - 1 - tap) + 1), window};
   }
 
-  SEQFUSE_INLINE Readers readers_of(int64_t element) const {
+  template <class Index>
+  SEQFUSE_INLINE Readers readers_of(Index element) const {
     const Readers all = possible_readers_of(element);
-    const int64_t beyond = all.output < output ? 0 : by_output_step.divide(all.output - output) + 1;
-    const int64_t end =
-        all.output < 0 ? 0 : least(all.count, by_output_step.divide(all.output) + 1);
+    const auto last = static_cast<Index>(all.output), size = static_cast<Index>(output);
+    const Index beyond = last < size ? 0 : by_output_step.divide<Index>(last - size) + 1;
+    const Index end =
+        last < 0 ? 0 : least<Index>(all.count, by_output_step.divide<Index>(last) + 1);
     if (end <= beyond) return {0, 0, 0};
     return {static_cast<int>(all.tap + beyond * tap_step), static_cast<int>(end - beyond),
-            all.output - beyond * output_step};
+            last - beyond * output_step};
   }
 
  private:
-  static SEQFUSE_INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+  template <class Index>
+  static SEQFUSE_INLINE Index least(Index a, Index b) {
+    return a < b ? a : b;
+  }
 };
 
 // Of a dense (N, C, H, W) tensor, in elements.
-struct ImageStrides {
-  int64_t sample, channel, row, column;
+template <class Index>
+struct Strides {
+  Index sample, channel, row, column;
 
-  SEQFUSE_INLINE int64_t offset(int64_t n, int64_t c, int64_t y, int64_t x) const {
+  SEQFUSE_INLINE Index offset(Index n, Index c, Index y, Index x) const {
     return n * sample + c * channel + y * row + x * column;
   }
+
+  template <class Narrow>
+  SEQFUSE_INLINE Strides<Narrow> as() const {
+    return {static_cast<Narrow>(sample), static_cast<Narrow>(channel), static_cast<Narrow>(row),
+            static_cast<Narrow>(column)};
+  }
 };
+
+using ImageStrides = Strides<int64_t>;
 
 // A convolution or a pooling of dense tensors. A gradient has the layout of its tensor.
 struct WindowProblem {

@@ -34,6 +34,27 @@ TEST(DepthwiseConvPlan, TakesTheTunedKernelsWhereTheyApply) {
   EXPECT_EQ(strategy_of(problem_of(Dtype::kFloat16, 0, int64_t{1} << 32, 3)), Strategy::kGeneral);
 }
 
+TEST(DepthwiseConvPlan, GivesASmallBackwardPassOneLaunch) {
+  for (WindowProblem problem :
+       {problem_of(Dtype::kFloat16, 0, 50, 31), problem_of(Dtype::kFloat32, 14, 14, 3, 2)}) {
+    problem.batch = 2;
+    problem.channels = 16;
+    problem.multiplier = 2;
+    const Plan plan = depthwise_conv::make_plan({problem, Pass::kBackward, 16, {}, {}});
+    EXPECT_EQ(plan.strategy, Strategy::kDirect);
+    EXPECT_EQ(plan.sum_parts, 0);
+  }
+}
+
+TEST(DepthwiseConvPlan, WidensOffsetsThatHangOverAnEdge) {
+  WindowProblem problem = problem_of(Dtype::kFloat32, 4, 4, 2);
+  EXPECT_TRUE(depthwise_conv::has_small_offsets(problem));
+  problem.rows = Window(4, {2, 1, 1 << 29, 1 << 29, 0});
+  const Plan plan = depthwise_conv::make_plan({problem, Pass::kForward, 16, {}, {}});
+  EXPECT_EQ(plan.strategy, Strategy::kGeneral);
+  EXPECT_TRUE(plan.general.is_wide);
+}
+
 TEST(DepthwiseConvPlan, FitsASmallDevice) {
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   const auto draw = [&](int64_t least, int64_t most) {
@@ -51,8 +72,10 @@ TEST(DepthwiseConvPlan, FitsASmallDevice) {
     request.problem.input_channels_last = request.problem.output_channels_last = draw(0, 1) == 1;
     const Plan plan = depthwise_conv::make_plan(request);
     SCOPED_TRACE(request.problem.describe() + ": " + plan.describe());
-    ASSERT_GE(plan.sum_parts, 1);
-    ASSERT_LE(plan.team.slots * plan.team.workers, plan.shape.max_threads());
+    const bool is_direct = plan.strategy == Strategy::kDirect;
+    ASSERT_GE(plan.sum_parts, is_direct ? 0 : 1);
+    ASSERT_LE(plan.team.slots * plan.team.workers,
+              is_direct ? depthwise_conv::DirectShape::kThreads : plan.shape.max_threads());
     ASSERT_LE(plan.tiles.shared_bytes, request.device.shared_bytes_per_block);
     ASSERT_LE(plan.matrix.shared_bytes(), request.device.shared_bytes_per_block);
   }

@@ -10,16 +10,25 @@
 namespace seqfuse {
 namespace {
 
-TEST(Divisor, IsExactUpToTheLargestDividend) {
+template <class Index>
+void expect_exact_quotients() {
+  using Limits = std::numeric_limits<Index>;
   std::mt19937_64 random(1);  // NOLINT(bugprone-random-generator-seed)
   for (int trial = 0; trial < 20000; ++trial) {
-    const auto value = static_cast<int64_t>((random() >> (2 + trial % 62)) + 1);
-    const int64_t largest = std::numeric_limits<int64_t>::max();
-    for (const int64_t dividend :
-         {int64_t{0}, value - 1, value, largest / value * value - 1, largest}) {
-      ASSERT_EQ(Divisor(value).divide(dividend), dividend / value) << dividend << " / " << value;
+    const Index largest = Limits::max();
+    const auto value =
+        std::uniform_int_distribution<Index>(1, largest >> trial % Limits::digits)(random);
+    for (const Index dividend :
+         {Index{0}, value - 1, value, largest / value * value - 1, largest}) {
+      ASSERT_EQ(Divisor(value).divide<Index>(dividend), dividend / value)
+          << dividend << " / " << value;
     }
   }
+}
+
+TEST(Divisor, IsExactUpToTheLargestDividend) {
+  expect_exact_quotients<int64_t>();
+  expect_exact_quotients<int32_t>();
 }
 
 using Pairs = std::vector<std::pair<int64_t, int64_t>>;

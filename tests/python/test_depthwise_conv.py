@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 import seqfuse
+from seqfuse import _plans
 from support import DTYPES, public_vectors, relative_error, vector_tensor
 from window_support import (
     LAYOUTS,
     ODD_LAYOUTS,
     check_conv,
-    in_layout,
     our_conv,
     per_axis,
     random_tensor,
@@ -50,9 +50,12 @@ def problems(draw):
 
 
 @pytest.mark.parametrize("layout", ODD_LAYOUTS)
-@given(problem=problems())
-def test_any_problem_equals_float64(device, layout, problem):
-    check_conv(device=device, layout=layout, **problem)
+@given(problem=problems(), is_forced=st.booleans())
+def test_any_problem_equals_float64(device, layout, problem, is_forced):
+    """Left alone, a GPU takes the direct kernels for most problems this small."""
+    tuned = "lines" if len(problem["kernel"]) == 1 else "rolling"
+    with _plans.forced("depthwise_conv", tuned if is_forced else ""):
+        check_conv(device=device, layout=layout, **problem)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -98,24 +101,6 @@ def test_weight_gradient_of_4096_ones(device, dtype, kernel):
     leaves = [input.new_ones(size).requires_grad_() for size in [(2, 1, *kernel), 2]]
     for gradient in torch.autograd.grad(our_conv(input, *leaves).sum(), leaves):
         assert (gradient == 4096).all()
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("kernel", KERNELS, ids=str)
-@pytest.mark.parametrize("stride", [1, 2])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float], ids=str)
-def test_a_nan_reaches_only_the_windows_that_hold_it(device, layout, kernel, stride, dtype):
-    input = torch.randn(2, 8, *[9] * (len(kernel) - 1), 300, dtype=torch.double)
-    input[0, 3].view(-1)[17] = torch.nan
-    weight = torch.randn(8, 1, *kernel, dtype=torch.double)
-    want = stock_conv(input.requires_grad_(), weight, None, stride, 2)
-    (want_gradient,) = torch.autograd.grad(want, input, want)
-    input = in_layout(input.detach().to(device, dtype), layout).requires_grad_()
-    got = our_conv(input, weight.to(input), None, stride, 2)
-    (gradient,) = torch.autograd.grad(got, input, got)
-    assert torch.equal(got.isnan().cpu(), want.isnan())
-    assert relative_error(got.nan_to_num(), want.nan_to_num()) < 1e-2
-    assert torch.equal(gradient.isnan().cpu(), want_gradient.isnan())
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

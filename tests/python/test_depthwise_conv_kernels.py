@@ -22,7 +22,7 @@ def check_forced(strategy, values, *arguments, **settings):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_rolling_kernel(dtype, layout):
-    kernels = [3] if dtype == torch.double else [3, 5, 7]
+    kernels = [3] if dtype == torch.double else [1, 3, 5, 7]
     for kernel, stride, width in product(kernels, [1, 2], [0, 14, 16]):
         values = {
             "access": width,
@@ -36,7 +36,7 @@ def test_each_rolling_kernel(dtype, layout):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("kernel", [3, 5, 7])
+@pytest.mark.parametrize("kernel", [1, 3, 5, 7])
 def test_rolling_with_any_padding_dilation_and_multiplier(layout, kernel):
     steps = [(1, 1), (2, 1), (1, (2, 3))]
     paddings = [(0, 0), (1, 2), (kernel + 1, kernel + 2)]
@@ -67,14 +67,34 @@ def test_lines(dtype, layout):
 @pytest.mark.cuda
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("samples", [1, 4])
-def test_general(dtype, layout, samples):
+@pytest.mark.parametrize(("samples", "wide"), [(1, 0), (4, 0), (4, 1)])
+def test_general(dtype, layout, samples, wide):
     for shape, kernel, settings in [
         ((5, 33, 9, 12), (4, 5), {"stride": (2, 3), "padding": (1, 6), "dilation": (2, 2)}),
         ((6, 3, 50), (11,), {"padding": (10, 0), "multiplier": 3}),
+        ((3, 5, 7, 30), (1, 6), {"stride": (2, 1), "padding": (1, 3)}),
     ]:
-        values = {"samples": samples, "parts": 3}
+        values = {"samples": samples, "parts": 40, "wide": wide}
         check_forced("general", values, shape, kernel, dtype, "cuda", layout, **settings)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("grad_layout", LAYOUTS)
+def test_direct(dtype, layout, grad_layout):
+    choices = cycle(product([1, 3], [1, 4, 64]))
+    for shape, kernel, settings in [
+        ((5, 33, 19, 22), (4, 5), {"stride": (2, 3), "padding": (1, 6), "dilation": (2, 2)}),
+        ((30, 3, 50), (11,), {"padding": (10, 0), "multiplier": 3}),
+        ((2, 70, 3, 3), (3, 3), {"padding": 1}),
+        ((9, 5, 300), (2,), {"stride": 3}),
+        ((3, 9, 20, 21), (1, 1), {"padding": 2, "multiplier": 2}),
+        ((4, 6, 90), (127,), {"padding": 63}),
+    ]:
+        values = dict(zip(["parts", "slots"], next(choices), strict=True))
+        settings["grad_layout"] = grad_layout
+        check_forced("direct", values, shape, kernel, dtype, "cuda", layout, **settings)
 
 
 @pytest.mark.cuda
@@ -104,9 +124,20 @@ def test_matrix(dtype, layout, grad_layout):
         check_forced("matrix", {"parts": next(parts)}, *arguments, **settings)
 
 
-@pytest.mark.parametrize("kernel", [(9,), (3, 3), (2, 3)], ids=str)
-def test_each_subset_of_the_gradients(device, kernel):
+@pytest.mark.parametrize(
+    ("strategy", "kernel"),
+    [
+        ("direct", (2, 3)),
+        ("general", (2, 3)),
+        ("lines", (9,)),
+        ("matrix", (9,)),
+        ("rolling", (3, 3)),
+    ],
+    ids=str,
+)
+def test_each_subset_of_the_gradients(device, strategy, kernel):
     shape = (2, 8, *[20] * (len(kernel) - 1), 100)
     for dtype, *needs in product([torch.half, torch.float], *[[False, True]] * 3):
         if any(needs):
-            check_conv(shape, kernel, dtype, device, needs=needs, padding=1)
+            with _plans.forced("depthwise_conv", strategy):
+                check_conv(shape, kernel, dtype, device, needs=needs, padding=1)

@@ -14,11 +14,12 @@ def sweep(device, conv, pool, widths=range(1, 71)):
     dtypes = cycle([torch.half, torch.float, torch.bfloat16, torch.half, torch.double])
     for width, layout in product(widths, LAYOUTS):
         count, dtype, stride = next(channels), next(dtypes), 2 if width % 3 == 1 else 1
-        square = [3, 5, 7, 3][width // 4 % 4]
+        square = [3, 5, 7, 3, 1][width // 4 % 5]
         for strategy, kernel in [
             ("lines", (width // 2 + 1,)),
             ("rolling", (square, square)),
             ("general", (2, 4)),
+            ("direct", (3, 2)),
         ]:
             shape = (3, count, *[4] * (len(kernel) - 1), width)
             with _plans.forced("depthwise_conv", strategy, parts=2, share=3, wide=width % 2):
@@ -42,6 +43,8 @@ class Launcher:
     def conv(self, shape, kernel, dtype, device, layout, **settings):
         weight = self.leaf((shape[1], 1, *kernel), dtype, device, "contiguous")
         bias = self.leaf(shape[1:2], dtype, device, "contiguous")
+        if shape[-1] % 4 == 0:  # Then the last kernel mends the gradients.
+            weight.detach().view(-1)[0] = torch.inf
         self.train(our_conv, [self.leaf(shape, dtype, device, layout), weight, bias], settings)
 
     def pool(self, shape, dtype, device, layout, **settings):

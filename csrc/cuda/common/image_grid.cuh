@@ -29,13 +29,14 @@ class ImageGrid {
     return {unsigned(ceil_div(count_, kThreads)), kThreads, 0, stream};
   }
 
-  // False for the last block's spare threads.
-  __device__ bool locate(Pixel& pixel) const {
-    int64_t index = int64_t(blockIdx.x) * kThreads + threadIdx.x;
-    if (index >= count_) return false;
-    const int64_t inner = inner_.take_digit(index);
-    const int64_t middle = middle_.take_digit(index);
-    const int64_t outer = outer_.take_digit(index);
+  // False for the last block's spare threads. Index holds the number of threads.
+  template <class Index = int64_t>
+  __device__ bool locate(Pixel& pixel, unsigned block = blockIdx.x) const {
+    Index index = Index(block) * kThreads + threadIdx.x;
+    if (index >= Index(count_)) return false;
+    const Index inner = inner_.take_digit(index);
+    const Index middle = middle_.take_digit(index);
+    const Index outer = outer_.take_digit(index);
     pixel =
         channels_last_ ? Pixel{index, inner, outer, middle} : Pixel{index, outer, middle, inner};
     return true;

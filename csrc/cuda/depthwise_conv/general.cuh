@@ -5,8 +5,9 @@
 // on `output_step` windows. So a run of kRun such windows and a few taps read overlapping inputs.
 #pragma once
 
+#include "cuda/common/dependent_launch.cuh"
 #include "cuda/common/packed.cuh"
-#include "cuda/depthwise_conv/kernels.h"
+#include "cuda/depthwise_conv/direct.cuh"
 
 namespace seqfuse::cuda::depthwise_conv {
 
@@ -16,22 +17,24 @@ constexpr int kRunLength = GeneralShape::kRun, kChunkTaps = GeneralShape::kTaps;
 struct Lattice {
   Divisor spacing;
 
-  __device__ int64_t first_of(int64_t run) const {
-    const int64_t offset = spacing.take_digit(run);
-    return offset + run * kRunLength * spacing.value();
+  template <class Index>
+  __device__ Index first_of(Index run) const {
+    const Index offset = spacing.take_digit(run);
+    return offset + run * kRunLength * Index(spacing.value());
   }
 
   // A bit for each of the 16 rows from `first` on that lies in [0, length).
-  __device__ unsigned inside(int64_t first, int64_t length) const {
-    const auto bits_before = [&](int64_t row) {
-      const int64_t count = row <= first ? 0 : spacing.divide(row - first - 1) + 1;
-      return (1u << int(min(count, int64_t(16)))) - 1;
+  template <class Index>
+  __device__ unsigned inside(Index first, Index length) const {
+    const auto bits_before = [&](Index row) {
+      const Index count = row <= first ? 0 : spacing.divide<Index>(row - first - 1) + 1;
+      return (1u << int(min(count, Index(16)))) - 1;
     };
     return bits_before(length) & ~bits_before(0);
   }
 };
 
-// The problem with the rows and columns of a 1-d one swapped, and its lattices.
+// The problem with its axes swapped where the plan wants that, and its lattices.
 struct GeneralJob : Job {
   ImageStrides weight_strides;  // as an image of (1, C M, kernel height, kernel width)
   Lattice input_rows, output_rows;
@@ -42,7 +45,7 @@ struct GeneralJob : Job {
     weight_strides = wants_transposed_weight(problem)
                          ? ImageStrides{0, 1, width * channels, channels}
                          : ImageStrides{0, problem.taps(), width, 1};
-    if (problem.rows.is_trivial()) {
+    if (GeneralShape::swaps_axes(problem)) {
       std::swap(problem.rows, problem.columns);
       for (ImageStrides* strides : {&input_strides, &output_strides, &weight_strides}) {
         std::swap(strides->row, strides->column);
@@ -52,6 +55,16 @@ struct GeneralJob : Job {
     output_rows = {Divisor(problem.rows.output_step)};
   }
 };
+
+// Calls `body.operator()<T, Index>()`. Much of a thread's time goes to its offsets, which are
+// cheaper in 32 bits.
+template <class Body>
+void with_dtype_and_index(const Job& job, const Body& body) {
+  with_dtype(job.problem.dtype, [&]<class T>() {
+    if (job.plan.general.is_wide) return body.template operator()<T, int64_t>();
+    body.template operator()<T, int>();
+  });
+}
 
 // Starts loading kCount elements `step` apart, with zeros where `bits` has none.
 template <class T, int kCount>
@@ -64,7 +77,7 @@ __device__ void load_run(Packed<T> (&run)[kCount], const T* from, int64_t step, 
 
 // Taps in the phase that starts at `first`, which is a tap.
 __device__ inline int taps_from(const Window& axis, int first) {
-  return int(axis.by_tap_step.divide(axis.kernel - 1 - first)) + 1;
+  return axis.by_tap_step.divide<int>(axis.kernel - 1 - first) + 1;
 }
 
 }  // namespace seqfuse::cuda::depthwise_conv

@@ -19,8 +19,10 @@ struct Job {
   void* output = nullptr;      // (N, C M, H', W')
 
   const void* grad_output = nullptr;
-  void* grad_input = nullptr;  // or null. The tuned kernels write it only for M = 1.
-  void* sums = nullptr;        // (sum_parts, C M, taps + 1) accumulators, the bias's last; or null
+  void* grad_input = nullptr;   // or null. The tuned kernels write it only for M = 1.
+  void* grad_weight = nullptr;  // or null
+  void* grad_bias = nullptr;    // or null
+  void* sums = nullptr;         // (sum_parts, C M, taps + 1) accumulators, the bias's last; or null
 };
 
 // The general kernels read a weight for each tap, so neighbouring channels' should be neighbours,
@@ -29,6 +31,9 @@ inline bool wants_transposed_weight(const WindowProblem& problem) {
   const int64_t outputs = problem.batch * problem.output_strides().sample;
   return problem.output_channels_last && outputs > (8 << 20) / problem.taps();
 }
+
+void direct_forward(const Job& job, cudaStream_t stream);
+void direct_backward(const Job& job, cudaStream_t stream);  // complete unless it has job.sums
 
 void general_forward(const Job& job, cudaStream_t stream);
 void general_input_gradient(const Job& job, cudaStream_t stream);
@@ -43,7 +48,7 @@ void matrix_backward(const Job& job, cudaStream_t stream);
 void rolling_forward(const Job& job, cudaStream_t stream);
 void rolling_backward(const Job& job, cudaStream_t stream);
 
-// Adds up job.sums in a fixed order. Either gradient may be null.
-void finish_sums(const Job& job, void* grad_weight, void* grad_bias, cudaStream_t stream);
+// Adds up job.sums in a fixed order, and mends what a NaN or an infinity has wrongly reached.
+void finish_backward(const Job& job, cudaStream_t stream);
 
 }  // namespace seqfuse::cuda::depthwise_conv

@@ -30,6 +30,7 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 8 ? 1 : 2)
   Real* windows = weights + axis.stride * kTileChannels * tiles.weight_pitch;
   Real* results = windows + axis.stride * kTileChannels * tiles.window_pitch;
 
+  await_dependency();
   const Segment segment(job);
   const int length =
       min(job.plan.columns.length, segment.outputs(job, static_cast<T*>(job.output), 0).end_column);
@@ -42,7 +43,7 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 8 ? 1 : 2)
   for (int sample = segment.part; sample < job.problem.batch; sample += job.plan.team.parts) {
 #pragma unroll 1
     for (int phase = 0; phase < phases; ++phase) {
-      segment.inputs(job, static_cast<const T*>(job.input), sample, phase, axis.input)
+      segment.inputs(job, static_cast<const T*>(job.input), sample, phase)
           .load(windows + phase * kTileChannels * tiles.window_pitch, tiles.window_pitch,
                 length + tiles.phase_taps - 1, later(job, sample, job.input_strides));
     }
@@ -133,6 +134,8 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 8 ? 1 : 2)
   Real* results = inputs + axis.stride * result_tile;
   Real* window = windows + lane * tiles.window_pitch;
 
+  await_dependency();
+  allow_dependent();
   const Segment segment(job);
   const TapRun mine(job, threadIdx.x / kWarpSize);
   const int window_columns = cut.length + tiles.phase_taps - 1;
@@ -140,8 +143,7 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 8 ? 1 : 2)
   const int bias_columns =
       segment.piece + axis.dilation >= cut.pieces ? window_columns : cut.length;
   const auto grad_input = [&](int sample, int phase) {
-    return segment.inputs(job, static_cast<T*>(job.grad_input), sample, axis.kernel - 1 - phase,
-                          axis.input);
+    return segment.inputs(job, static_cast<T*>(job.grad_input), sample, axis.kernel - 1 - phase);
   };
   segment.load_weights<T>(job, weights, true);
 
@@ -155,7 +157,7 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 8 ? 1 : 2)
       const auto view = is_window
                             ? segment.outputs(job, static_cast<const T*>(job.grad_output), sample)
                             : segment.inputs(job, static_cast<const T*>(job.input), sample,
-                                             axis.kernel - 1 - phase, axis.used_input());
+                                             axis.kernel - 1 - phase);
       view.load(is_window ? windows : inputs + phase * result_tile,
                 is_window ? tiles.window_pitch : tiles.result_pitch,
                 is_window ? round_up(window_columns, 4) : cut.length,
@@ -194,15 +196,13 @@ __global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 8 ? 1 : 2)
 }  // namespace
 
 void lines_forward(const Job& job, cudaStream_t stream) {
-  with_dtype(job.problem.dtype, [&]<class T>() {
-    launch(lines_forward_kernel<T>, lines_launch(job.plan, stream), job);
-  });
+  with_dtype(job.problem.dtype,
+             [&]<class T>() { launch_lines(lines_forward_kernel<T>, job, stream); });
 }
 
 void lines_backward(const Job& job, cudaStream_t stream) {
-  with_dtype(job.problem.dtype, [&]<class T>() {
-    launch(lines_backward_kernel<T>, lines_launch(job.plan, stream), job);
-  });
+  with_dtype(job.problem.dtype,
+             [&]<class T>() { launch_lines(lines_backward_kernel<T>, job, stream); });
 }
 
 }  // namespace seqfuse::cuda::depthwise_conv

@@ -3,8 +3,9 @@
 // A stride of S is S plain correlations, each on every S-th input and tap: its phases.
 #pragma once
 
-#include "cuda/common/launch.cuh"
+#include "cuda/common/dependent_launch.cuh"
 #include "cuda/common/packed.cuh"
+#include "cuda/depthwise_conv/batches.cuh"
 #include "cuda/depthwise_conv/kernels.h"
 
 namespace seqfuse::cuda::depthwise_conv {
@@ -171,13 +172,12 @@ struct Segment {
 
   // The input, or its gradient, under tap `tap` of the segment's windows.
   template <class T>
-  __device__ LineView<T> inputs(const Job& job, T* data, int sample, int tap,
-                                int64_t length) const {
+  __device__ LineView<T> inputs(const Job& job, T* data, int sample, int tap) const {
     const Window& axis = job.problem.columns;
     const ImageStrides& strides = job.input_strides;
     return view(data + strides.offset(sample, channel, 0, 0), int(strides.channel),
                 int(strides.column), cell * axis.stride - axis.padding + tap * axis.dilation,
-                axis.stride > 1 ? axis.by_stride : axis.by_dilation, int(length),
+                axis.stride > 1 ? axis.by_stride : axis.by_dilation, int(axis.input),
                 job.problem.input_channels_last);
   }
 
@@ -193,16 +193,19 @@ struct Segment {
   // Tile `phase` gets taps phase, phase + S, ..., counted from the last if `flipped`.
   template <class T, class Real>
   __device__ void load_weights(const Job& job, Real* tiles, bool flipped) const {
-    const int taps = job.problem.columns.kernel, stride = job.problem.columns.stride;
-#pragma unroll 8
-    for (int i = threadIdx.x; i < kTileChannels * taps; i += blockDim.x) {
-      const int row = i / taps, own = i - row * taps;
-      const int64_t from = output_channel_of(job, min(row, channels - 1)) * taps + own;
-      int64_t tap = flipped ? taps - 1 - own : own;
-      const int phase = stride == 1 ? 0 : int(job.problem.columns.by_stride.take_digit(tap));
-      tiles[(phase * kTileChannels + row) * job.plan.tiles.weight_pitch + tap] =
-          Real(static_cast<const T*>(job.weight)[from]);
-    }
+    const int taps = job.problem.columns.kernel;
+    const auto load = [&](bool wanted, int i) {
+      const int row = job.plan.tiles.by_kernel.divide<int>(i);
+      return Packed<T>::load(wanted, static_cast<const T*>(job.weight) +
+                                         output_channel_of(job, row) * taps + (i - row * taps));
+    };
+    load_in_batches<8>(
+        threadIdx.x, channels * taps, blockDim.x, load, [&](int row, Packed<T> weight) {
+          const int own = job.plan.tiles.by_kernel.take_digit(row);
+          int tap = flipped ? taps - 1 - own : own;
+          const int phase = job.problem.columns.by_stride.take_digit(tap);
+          tiles[(phase * kTileChannels + row) * job.plan.tiles.weight_pitch + tap] = weight.get();
+        });
   }
 
  private:
@@ -229,9 +232,14 @@ __device__ inline int taps_in_phase(const Window& axis, int phase) {
   return int(axis.by_stride.divide(axis.kernel - phase + axis.stride - 1));
 }
 
-inline Launch lines_launch(const Plan& plan, cudaStream_t stream) {
-  return {unsigned(plan.team.groups * plan.columns.pieces * plan.team.parts),
-          unsigned(plan.tiles.warps * kWarpSize), size_t(plan.tiles.shared_bytes), stream};
+inline void launch_lines(void (*kernel)(Job), const Job& job, cudaStream_t stream) {
+  const Plan& plan = job.plan;
+  if (plan.tiles.shared_bytes > 48 << 10) allow_all_shared_memory(kernel);
+  launch_dependent(
+      kernel,
+      {unsigned(plan.team.groups * plan.columns.pieces * plan.team.parts),
+       unsigned(plan.tiles.warps * kWarpSize), size_t(plan.tiles.shared_bytes), stream},
+      job);
 }
 
 }  // namespace seqfuse::cuda::depthwise_conv

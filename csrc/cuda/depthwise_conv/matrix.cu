@@ -3,6 +3,7 @@
 // Read a line as the matrix A[m][k] = line[8 m + k], whose rows overlap, and the weight as the band
 // B[k][n] = weight[k - n]. Then (A B)[m][n] is result 8 m + n. Likewise, with X[m][n] = x[8 m + n],
 // diagonal j of A^T X sums to the gradient of tap j. A step of a product covers 16 values of k.
+#include "cuda/common/dependent_launch.cuh"
 #include "cuda/common/packed.cuh"
 #include "cuda/common/ptx_mma.cuh"
 #include "cuda/depthwise_conv/matrix_tile.cuh"
@@ -194,6 +195,7 @@ __global__ void __launch_bounds__(kMatrixThreads, MatrixShape{kSteps, kPass}.res
     return Band<T, kSteps>{bands + lines.own_row(r) * kShape.band_words()};
   };
 
+  if (!kIsForward) allow_dependent();
   Piece piece(job, part);
   fetch(piece);
   float biases[kRowsOfWarp];

@@ -11,12 +11,12 @@ namespace {
 
 constexpr const char* kOp = "depthwise_conv";
 
-// Plans the pass and makes its operands dense. Only the tuned 1-d kernels take two layouts at once.
+// Plans the pass and makes its operands dense. The rolling and general kernels take one layout.
 Job prepare(args::ConvCall& call, Pass pass) {
   Request request{call.problem, pass, 16, device_limits(), plan_overrides(kOp)};
   WindowProblem& problem = request.problem;
   if (problem.input_channels_last != problem.output_channels_last &&
-      (!problem.rows.is_trivial() || make_plan(request).strategy == Strategy::kGeneral)) {
+      !make_plan(request).takes_two_layouts()) {
     problem.input_channels_last = problem.output_channels_last =
         pass == Pass::kForward ? problem.output_channels_last : problem.input_channels_last;
   }
@@ -36,7 +36,9 @@ Job prepare(args::ConvCall& call, Pass pass) {
                 args::data_or_null(call.bias),
                 args::mutable_data_or_null(call.output),
                 grad_output,
-                args::mutable_data_or_null(call.grad_input)};
+                args::mutable_data_or_null(call.grad_input),
+                args::mutable_data_or_null(call.grad_weight),
+                args::mutable_data_or_null(call.grad_bias)};
   report_plan(kOp, [&] {
     return (pass == Pass::kForward ? "forward " : "backward ") + problem.describe() + ": " +
            job.plan.describe();
@@ -55,43 +57,59 @@ void forward(args::ConvCall& call) {
   const c10::cuda::CUDAGuard guard(call.input.device());
   cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
   const Job job = prepare(call, Pass::kForward);
-  if (job.plan.strategy == Strategy::kGeneral) {
-    run_general(general_forward, job, call.weight, stream);
-  } else if (job.plan.strategy == Strategy::kMatrix) {
-    matrix_forward(job, stream);
-  } else {
-    (job.plan.strategy == Strategy::kLines ? lines_forward : rolling_forward)(job, stream);
+  switch (job.plan.strategy) {
+    case Strategy::kDirect:
+      return direct_forward(job, stream);
+    case Strategy::kGeneral:
+      return run_general(general_forward, job, call.weight, stream);
+    case Strategy::kLines:
+      return lines_forward(job, stream);
+    case Strategy::kMatrix:
+      return matrix_forward(job, stream);
+    case Strategy::kRolling:
+      return rolling_forward(job, stream);
+  }
+}
+
+// Writes the input's gradient and the partial sums, as far as they are wanted.
+void start_backward(Job job, const at::Tensor& weight, cudaStream_t stream) {
+  const Strategy strategy = job.plan.strategy;
+  if (job.grad_input != nullptr && strategy != Strategy::kDirect &&
+      (strategy == Strategy::kGeneral || job.problem.multiplier > 1)) {
+    run_general(general_input_gradient, job, weight, stream);
+    if (job.sums == nullptr) return;
+    job.grad_input = nullptr;
+  }
+  switch (strategy) {
+    case Strategy::kDirect:
+      return direct_backward(job, stream);
+    case Strategy::kGeneral:
+      return general_weight_sums(job, stream);
+    case Strategy::kLines:
+      return lines_backward(job, stream);
+    case Strategy::kMatrix:
+      return matrix_backward(job, stream);
+    case Strategy::kRolling:
+      return rolling_backward(job, stream);
   }
 }
 
 void backward(args::ConvCall& call) {
+  const bool has_sums = call.grad_weight.defined() || call.grad_bias.defined();
+  if (!has_sums && !call.grad_input.defined()) return;
   const c10::cuda::CUDAGuard guard(call.input.device());
   cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
   Job job = prepare(call, Pass::kBackward);
   const WindowProblem& problem = job.problem;
-  const Strategy strategy = job.plan.strategy;
   at::Tensor sums;
-  if (call.grad_weight.defined() || call.grad_bias.defined()) {
+  if (has_sums && job.plan.sum_parts > 0) {
     sums =
         call.weight.new_empty({job.plan.sum_parts, problem.output_channels(), problem.taps() + 1},
                               args::accumulator_type(call.weight.scalar_type()));
     job.sums = sums.mutable_data_ptr();
   }
-  if (job.grad_input != nullptr && (strategy == Strategy::kGeneral || problem.multiplier > 1)) {
-    run_general(general_input_gradient, job, call.weight, stream);
-    job.grad_input = nullptr;
-  }
-  if (job.sums == nullptr && job.grad_input == nullptr) return;
-  if (strategy == Strategy::kGeneral) {
-    general_weight_sums(job, stream);
-  } else if (strategy == Strategy::kMatrix) {
-    matrix_backward(job, stream);
-  } else {
-    (strategy == Strategy::kLines ? lines_backward : rolling_backward)(job, stream);
-  }
-  if (job.sums == nullptr) return;
-  finish_sums(job, args::mutable_data_or_null(call.grad_weight),
-              args::mutable_data_or_null(call.grad_bias), stream);
+  start_backward(job, call.weight, stream);
+  if (job.sums != nullptr || job.plan.strategy != Strategy::kDirect) finish_backward(job, stream);
 }
 
 }  // namespace

@@ -7,11 +7,12 @@ namespace {
 
 Plan plan_general(const Request& request) {
   const WindowProblem& problem = request.problem;
-  const bool is_line = problem.rows.is_trivial();
-  const Window &rows = is_line ? problem.columns : problem.rows,
-               &columns = is_line ? problem.rows : problem.columns;
+  const bool swaps = GeneralShape::swaps_axes(problem);
+  const Window &rows = swaps ? problem.columns : problem.rows,
+               &columns = swaps ? problem.rows : problem.columns;
   Plan plan;
   GeneralShape& shape = plan.general;
+  shape.is_wide = !has_small_offsets(problem) || request.overrides.value_or("wide", 0) != 0;
   shape.patches = std::min(rows.tap_step, rows.kernel) *
                   static_cast<int>(ceil_div(ceil_div(int64_t{rows.kernel}, rows.tap_step),
                                             GeneralShape::kTaps)) *
@@ -30,6 +31,20 @@ Plan plan_general(const Request& request) {
   plan.sum_parts = team.parts =
       std::clamp<int64_t>(request.overrides.value_or("parts", parts), 1, turns);
   return plan;
+}
+
+// Whether the direct kernels beat `rival`. They spend more on each product, but less on getting
+// started, and backward they save one launch or two. The limits are fitted to 900 cases on an H100.
+bool is_small(const Request& request, Strategy rival) {
+  const WindowProblem& problem = request.problem;
+  const auto share = [&](const ImageStrides& strides) {  // of a multiprocessor
+    return static_cast<double>(problem.batch * strides.sample) / request.device.multiprocessors;
+  };
+  const double inputs = share(problem.input_strides()), outputs = share(problem.output_strides());
+  const auto taps = static_cast<double>(problem.taps()), products = outputs * taps;
+  if (request.pass == Pass::kForward) return products + 2 * outputs <= 11'500;
+  if (rival == Strategy::kGeneral || problem.multiplier > 1) return products + 8 * inputs <= 29'000;
+  return products + 8 * inputs <= (rival == Strategy::kRolling ? 7'000 : 14'000 + 100 * taps);
 }
 
 // The share of the best speed that blocks reach when each takes `bytes` of every pixel. Blocks
@@ -51,13 +66,16 @@ Team choose_team(const Request& request, int channels_per_slot, int64_t items, b
   const int64_t all_slots = request.problem.output_channels() / channels_per_slot;
   const int64_t slot_bytes = int64_t{channels_per_slot} * size_of(request.problem.dtype);
   const int64_t forced = request.overrides.value_or("slots", 0);
-  constexpr double kGain =
-      1.025;  // that more slots must bring: few mean few weights and sums a block
+  // Neighbouring workers share cache lines, so a channel has enough of them to span a row.
+  const int64_t least_workers =
+      std::min({items, ceil_div(request.problem.columns.output, 4), int64_t{kWarpSize}});
+  // What more slots must bring: few mean few weights and sums a block.
+  constexpr double kGain = 1.025;
   Team best;
   double best_score = -1;
   for (int slots = 1; slots <= std::min<int64_t>(all_slots, threads); ++slots) {
-    const bool is_candidate =
-        !channels_last || slots == all_slots || (slots * slot_bytes & 15) == 0;
+    const bool is_candidate = channels_last ? slots == all_slots || (slots * slot_bytes & 15) == 0
+                                            : threads / slots >= least_workers;
     if (forced > 0 && forced <= all_slots ? slots != forced : !is_candidate) continue;
     const Team team{slots, static_cast<int>(std::min<int64_t>(threads / slots, items)),
                     ceil_div(all_slots, slots), 1, channels_last};
@@ -98,11 +116,30 @@ bool has_small_coordinates(const WindowProblem& problem) {
   return problem.batch < kLimit && (problem.rows.is_trivial() || row_step < kLimit / 8);
 }
 
+// Whether 32 bits hold every offset, also those of windows and runs that hang over an edge.
+bool has_small_offsets(const WindowProblem& problem) {
+  constexpr int64_t kLimit = 1'000'000'000;
+  auto reach = static_cast<double>(problem.output_channels());
+  for (const Window* axis : {&problem.rows, &problem.columns}) {
+    if (axis->is_trivial()) continue;
+    const double overhang = (axis->kernel + 2.0 * GeneralShape::kRun) * axis->dilation;
+    reach *= static_cast<double>(axis->input + axis->padding) +
+             (static_cast<double>(axis->output) + overhang) * axis->stride;
+  }
+  const int64_t sample = std::max(problem.input_strides().sample, problem.output_strides().sample);
+  return reach < kLimit && problem.batch < kLimit / sample;
+}
+
 Plan make_plan(const Request& request) {
   std::optional<Plan> plan;
   if (request.overrides.allows("matrix")) plan = plan_matrix(request);
   if (!plan && request.overrides.allows("lines")) plan = plan_lines(request);
   if (!plan && request.overrides.allows("rolling")) plan = plan_rolling(request);
+  const Strategy rival = plan ? plan->strategy : Strategy::kGeneral;
+  if (request.overrides.strategy.empty() ? is_small(request, rival)
+                                         : request.overrides.allows("direct")) {
+    if (const std::optional<Plan> direct = plan_direct(request)) return *direct;
+  }
   return plan ? *plan : plan_general(request);
 }
 
@@ -114,6 +151,7 @@ std::string Plan::describe() const {
   if (strategy == Strategy::kMatrix) return "matrix" + field("steps", matrix.steps) + parts;
   if (strategy == Strategy::kLines) return "lines" + field("warps", tiles.warps) + parts;
   const std::string block = field("slots", team.slots) + field("workers", team.workers) + parts;
+  if (strategy == Strategy::kDirect) return "direct" + block;
   if (strategy == Strategy::kGeneral) return "general" + field("samples", general.samples) + block;
   return "rolling" + field("access", static_cast<int>(shape.access)) + field("share", share) +
          block;

@@ -14,13 +14,13 @@
 
 namespace seqfuse::cuda::depthwise_conv {
 
-enum class Strategy : uint8_t { kGeneral, kLines, kMatrix, kRolling };
+enum class Strategy : uint8_t { kDirect, kGeneral, kLines, kMatrix, kRolling };
 enum class Pass : uint8_t { kForward, kBackward };
 
 // How blocks share the work. A block has `slots` x `workers` threads, and a slot is one or two
 // channels. The workers of `parts` blocks take a channel's work items in turn.
 struct Team {
-  static constexpr int kThreads = 128;  // at most, apart from the wide blocks of RollingShape
+  static constexpr int kThreads = 128;  // at most, apart from direct and wide rolling blocks
 
   int slots = 1;
   int workers = 1;
@@ -76,7 +76,8 @@ struct RollingShape {
 
   constexpr bool is_built(int element_bytes) const {
     if (element_bytes == 8) return kernel == 3 && access == Access::kScalar;
-    if (access == Access::kChannelPair) return kernel == 3 && element_bytes == 2;
+    if (access == Access::kChannelPair) return kernel <= 3 && element_bytes == 2;
+    if (kernel == 1) return access == Access::kScalar;
     return access == Access::kScalar || stride == 1 || (kernel == 3 && access == Access::kColumns);
   }
 };
@@ -91,6 +92,7 @@ struct LineTiles {
   int phase_taps = 1;  // the most taps that one phase of the stride has
   int weight_pitch = 0, window_pitch = 0, result_pitch = 0;
   int shared_bytes = 0;
+  Divisor by_kernel{1};  // finds a weight's row
 };
 
 // The compile-time choices of a tensor-core kernel.
@@ -119,14 +121,30 @@ struct GeneralShape {
   static constexpr int kTaps = 4;     // rows of taps that it takes at once
   static constexpr int kColumns = 3;  // of a patch of the weight's gradient
 
+  bool is_wide = false;  // whether offsets have 64 bits
   int patches = 1;
   int samples = 1;  // of a work item
   int64_t items = 1;
+
+  // Whether the runs go along the rows of the image, where the taps are, and not down its columns.
+  static bool swaps_axes(const WindowProblem& problem) {
+    return problem.rows.is_trivial() ||
+           (problem.output_channels_last && problem.rows.kernel == 1 && problem.columns.kernel > 1);
+  }
 
   // That cover `length` rows, when the rows of a run are `spacing` apart.
   static constexpr int64_t runs(int64_t length, int64_t spacing) {
     return spacing >= length ? length : ceil_div(ceil_div(length, spacing), kRun) * spacing;
   }
+};
+
+// How the direct kernel cuts the gradients of weight and bias.
+struct DirectShape {
+  static constexpr int kThreads = 256;
+  static constexpr int kTaps = 5;  // of a block, the bias counting as one
+  static constexpr int kWindowsAtOnce = 4;
+
+  int patches = 1;  // that cover the taps
 };
 
 struct Plan {
@@ -139,7 +157,12 @@ struct Plan {
   LineTiles tiles;     // lines
   MatrixShape matrix;
   GeneralShape general;
-  int64_t sum_parts = 0;  // the partial sums of each weight's gradient
+  DirectShape direct;
+  int64_t sum_parts = 0;  // the partial sums of each weight's gradient; 0 if none are needed
+
+  bool takes_two_layouts() const {
+    return strategy != Strategy::kGeneral && strategy != Strategy::kRolling;
+  }
 
   std::string describe() const;
 };
@@ -157,6 +180,7 @@ struct Request {
 Plan make_plan(const Request& request);
 
 // The parts of make_plan.
+std::optional<Plan> plan_direct(const Request& request);
 std::optional<Plan> plan_matrix(const Request& request);
 std::optional<Plan> plan_lines(const Request& request);
 std::optional<Plan> plan_rolling(const Request& request);
@@ -164,5 +188,6 @@ Team choose_team(const Request& request, int channels_per_slot, int64_t items, b
                  int threads = Team::kThreads);
 Cut cut_cells(int64_t first, int64_t end, int64_t length, int dilation);
 bool has_small_coordinates(const WindowProblem& problem);
+bool has_small_offsets(const WindowProblem& problem);
 
 }  // namespace seqfuse::cuda::depthwise_conv

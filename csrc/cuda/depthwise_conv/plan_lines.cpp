@@ -14,6 +14,7 @@ int pitch_for(int columns) { return 4 * (ceil_div(columns, 4) | 1); }
 LineTiles lay_out_tiles(const Request& request, int warps) {
   const Window& axis = request.problem.columns;
   LineTiles tiles{warps, ceil_div(axis.kernel, axis.stride)};
+  tiles.by_kernel = Divisor(axis.kernel);
   tiles.weight_pitch = pitch_for(tiles.phase_taps);
   tiles.window_pitch = pitch_for(warps * kRun + round_up(tiles.phase_taps, kRun));
   tiles.result_pitch = pitch_for(warps * kRun);
@@ -46,8 +47,15 @@ Cut cut_line(const Request& request, const LineTiles& tiles) {
 }
 
 // Whether the tiles are filled, and read from memory, well enough to beat the general kernels.
-bool is_worthwhile(const WindowProblem& problem) {
+bool is_worthwhile(const WindowProblem& problem, Pass pass) {
   const Window& axis = problem.columns;
+  // A short kernel reads each input too seldom to repay the staging, unless that also transposes it
+  // or serves all the gradients.
+  if (axis.kernel <= 5 && problem.input_channels_last == problem.output_channels_last &&
+      (pass == Pass::kForward ? problem.input_channels_last || axis.stride > 1
+                              : !problem.input_channels_last && problem.multiplier > 1)) {
+    return false;
+  }
   const int64_t tiles = problem.batch * ceil_div(problem.channels, LineTiles::kChannels) *
                         problem.multiplier * ceil_div(axis.output, 8 * kRun * axis.dilation);
   if (tiles <= 256 / axis.dilation) return true;  // The GPU has room to waste.
@@ -64,7 +72,8 @@ std::optional<Plan> plan_lines(const Request& request) {
   if (!problem.rows.is_trivial() || !has_small_coordinates(problem)) return std::nullopt;
   if (axis.kernel > LineTiles::kMaxWarps * kRun || axis.stride > 4) return std::nullopt;
   if (axis.stride > 1 && axis.dilation > 1) return std::nullopt;
-  if (request.overrides.strategy.empty() && !is_worthwhile(problem)) return std::nullopt;
+  if (request.overrides.strategy.empty() && !is_worthwhile(problem, request.pass))
+    return std::nullopt;
 
   // Backward, a warp keeps kRun taps of one phase, so the warps must cover all of them.
   const int tap_runs = axis.stride * ceil_div(ceil_div(axis.kernel, axis.stride), kRun);

@@ -7,8 +7,8 @@ namespace seqfuse::cuda::depthwise_conv {
 namespace {
 
 bool is_tuned(const Window& axis, const Window& other) {
-  return (axis.kernel == 3 || axis.kernel == 5 || axis.kernel == 7) &&
-         axis.kernel == other.kernel && axis.stride == other.stride &&
+  return axis.kernel % 2 == 1 && axis.kernel <= 7 && axis.kernel == other.kernel &&
+         axis.stride == other.stride &&
          (axis.stride == 1 || (axis.stride == 2 && axis.dilation == 1));
 }
 
@@ -31,6 +31,19 @@ Access choose_access(const Request& request, RollingShape shape) {
     if (allows(request, shape)) return access;
   }
   return Access::kScalar;
+}
+
+// In contiguous planes, narrow loads leave a warp's lanes far apart, and more so in short rows. The
+// general kernels' lanes are neighbours, so they win unless there is much to compute.
+bool is_worthwhile(const WindowProblem& problem, const RollingShape& shape) {
+  if (problem.input_channels_last || shape.access == Access::kColumns ||
+      problem.dtype == Dtype::kFloat64)
+    return true;
+  const int64_t width = problem.columns.output;
+  if (shape.pass == Pass::kBackward)
+    return shape.kernel >= shape.stride && (shape.kernel > 3 || width > 8);
+  if (shape.kernel <= 2 * shape.stride + 1) return width > 32 && problem.rows.dilation > 1;
+  return width > 32 || shape.access != Access::kScalar;
 }
 
 // Forward, the cells are the outputs. Backward they must also cover every input, and cell c starts
@@ -88,7 +101,7 @@ int64_t choose_share(const Request& request, const Plan& plan, int64_t turns) {
       }
     }
   }
-  if (shape.kernel == 3) best = std::min(best, short_share(plan, all, resident));
+  if (shape.kernel <= 3) best = std::min(best, short_share(plan, all, resident));
   return std::clamp<int64_t>(request.overrides.value_or("share", best), 1, all);
 }
 
@@ -98,26 +111,29 @@ std::optional<Plan> plan_rolling(const Request& request) {
   const WindowProblem& problem = request.problem;
   const Window& rows = problem.rows;
   if (!is_tuned(rows, problem.columns) || !is_tuned(problem.columns, rows)) return std::nullopt;
-  if (!has_small_coordinates(problem)) return std::nullopt;
+  if (rows.is_trivial() || !has_small_coordinates(problem)) return std::nullopt;
+  if (problem.input_channels_last != problem.output_channels_last) return std::nullopt;
   Plan plan;
   plan.strategy = Strategy::kRolling;
   plan.shape = {rows.kernel, rows.stride, Access::kScalar, request.pass};
   if (!plan.shape.is_built(size_of(problem.dtype))) return std::nullopt;
   plan.shape.access = choose_access(request, plan.shape);
+  if (request.overrides.strategy.empty() && !is_worthwhile(problem, plan.shape))
+    return std::nullopt;
   plan.rows = cut_axis(rows, request.pass, std::nullopt);
   plan.columns = cut_axis(problem.columns, request.pass, plan.shape.cells());
   const bool is_large = problem.batch * problem.input_strides().sample >= 16 << 20;
   const bool is_wide = request.overrides.value_or("wide", is_large ? 1 : 0) != 0;
   const int threads = is_wide ? plan.shape.max_threads() : Team::kThreads;
   // Further ahead, lines are evicted before their use.
-  const int ahead =
-      threads > Team::kThreads && request.pass == Pass::kForward ? 2 / rows.stride : 1;
+  int ahead = threads > Team::kThreads && request.pass == Pass::kForward ? 2 / rows.stride : 1;
+  if (rows.kernel < rows.stride) ahead = 0;  // It would fetch the rows between the windows too.
   plan.prefetch =
       static_cast<int>(std::min<int64_t>(request.overrides.value_or("prefetch", ahead), 6));
 
   const int64_t strips = int64_t{plan.rows.pieces} * plan.columns.pieces;  // of a plane
   if (strips > (1 << 30) / problem.batch / plan.rows.length) return std::nullopt;
-  plan.team = choose_team(request, plan.shape.channels(), problem.batch * strips, rows.kernel == 3,
+  plan.team = choose_team(request, plan.shape.channels(), problem.batch * strips, rows.kernel <= 3,
                           threads);
   const int64_t turns = ceil_div(problem.batch * strips, plan.team.workers);
   plan.share = static_cast<int>(choose_share(request, plan, turns));

@@ -2,7 +2,9 @@
 // Weights and unfinished rows stay in registers, so each row is loaded once, a step before its use.
 #pragma once
 
+#include "cuda/common/dependent_launch.cuh"
 #include "cuda/common/packed.cuh"
+#include "cuda/depthwise_conv/batches.cuh"
 #include "cuda/depthwise_conv/team.cuh"
 
 namespace seqfuse::cuda::depthwise_conv {
@@ -159,12 +161,14 @@ struct Strip {
 template <class T, int kTaps, int kChannels, class Real>
 __device__ void load_weights(const Job& job, const Member& me, Real* shared,
                              Real (&weights)[kChannels][kTaps]) {
-  const int64_t first = me.first_slot * kChannels * kTaps;
-  const int64_t all = job.problem.output_channels() * kTaps;
-#pragma unroll 8
-  for (int i = threadIdx.x; i < job.plan.team.slots * kChannels * kTaps; i += blockDim.x) {
-    shared[i] = Real(static_cast<const T*>(job.weight)[min(first + i, all - 1)]);
-  }
+  const int64_t first = me.first_slot * kChannels;
+  const int count =
+      int(min(job.problem.output_channels() - first, int64_t(job.plan.team.slots * kChannels)));
+  const T* from = static_cast<const T*>(job.weight) + first * kTaps;
+  load_in_batches<std::min(kChannels * kTaps, 13)>(
+      threadIdx.x, count * kTaps, blockDim.x,
+      [&](bool wanted, int i) { return Packed<T>::load(wanted, from + i); },
+      [&](int i, Packed<T> weight) { shared[i] = weight.get(); });
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < kChannels * kTaps; ++i) {
@@ -200,24 +204,37 @@ __device__ void take_steps(int count, const bool& has_data, const Step& step) {
   for (; kSkips && count > 0; --count) step(std::false_type());
 }
 
-// Launches `Kernels::get<T, K, S, access>()` for the plan's shape.
-template <class Kernels, class T, int kKernel = 3, int kStride = 1, int kAccess = 0>
-void launch_rolling(const Job& job, cudaStream_t stream) {
-  constexpr RollingShape kShape{kKernel, kStride, Access(kAccess)};
+template <class T, int K, int S, Access kAccess, template <class, int, int, Access> class Thread>
+__global__ void __launch_bounds__(Thread<T, K, S, kAccess>::kShape.resident_threads(sizeof(T)), 1)
+    rolling_kernel(const __grid_constant__ RollingJob job) {
+  await_dependency();
+  Thread<T, K, S, kAccess>::work(job);
+}
+
+// Goes through the shapes that are built, from this one on, and launches the plan's.
+template <template <class, int, int, Access> class Thread, class T, int K = 1, int S = 1,
+          Access kAccess = Access::kScalar>
+void launch_shape(const Job& job, cudaStream_t stream) {
   const RollingShape& shape = job.plan.shape;
-  if constexpr (kShape.is_built(sizeof(T))) {
-    if (shape.kernel == kKernel && shape.stride == kStride && shape.access == kShape.access) {
-      return launch(Kernels::template get<T, kKernel, kStride, kShape.access>(),
-                    team_launch(job.plan.team, 1, stream), RollingJob(job));
+  if constexpr (RollingShape{K, S, kAccess}.is_built(sizeof(T))) {
+    if (shape.kernel == K && shape.stride == S && shape.access == kAccess) {
+      return launch_dependent(rolling_kernel<T, K, S, kAccess, Thread>,
+                              team_launch(job.plan.team, 1, stream), RollingJob(job));
     }
   }
-  if constexpr (kAccess < 3) {
-    launch_rolling<Kernels, T, kKernel, kStride, kAccess + 1>(job, stream);
-  } else if constexpr (kStride < 2) {
-    launch_rolling<Kernels, T, kKernel, 2>(job, stream);
-  } else if constexpr (kKernel < 7) {
-    launch_rolling<Kernels, T, kKernel + 2>(job, stream);
+  if constexpr (kAccess != Access::kColumnPair) {
+    launch_shape<Thread, T, K, S, Access(int(kAccess) + 1)>(job, stream);
+  } else if constexpr (S < 2) {
+    launch_shape<Thread, T, K, 2>(job, stream);
+  } else if constexpr (K < 7) {
+    launch_shape<Thread, T, K + 2>(job, stream);
   }
+}
+
+// Runs `Thread<T, K, S, access>::work(job)` on every thread of the plan's team.
+template <template <class, int, int, Access> class Thread>
+void launch_rolling(const Job& job, cudaStream_t stream) {
+  with_dtype(job.problem.dtype, [&]<class T>() { launch_shape<Thread, T>(job, stream); });
 }
 
 }  // namespace seqfuse::cuda::depthwise_conv

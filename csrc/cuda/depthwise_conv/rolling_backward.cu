@@ -1,4 +1,4 @@
-// Square kernels of 3, 5 and 7, backward: all three gradients from one read of the input and of
+// Square kernels of 1, 3, 5 and 7, backward: all three gradients from one read of the input and of
 // the upstream gradient. A step takes one row of the latter, which touches K input rows, and
 // finishes S of them. A strip sums the weights' gradients over the inputs that it owns.
 #include "cuda/depthwise_conv/rolling.cuh"
@@ -10,7 +10,7 @@ template <class T, int K, int S, Access kAccess>
 struct BackwardStrip {
   static constexpr RollingShape kShape{K, S, kAccess, Pass::kBackward};
   static constexpr int kCells = kShape.cells(), kChannels = kShape.channels(), kHalf = K / 2;
-  static constexpr int kOwn = S * kCells, kSums = K * K + 1;
+  static constexpr int kOwn = S * kCells, kSums = K * K + 1, kRows = std::max(K, S);
   // Windows beside the strip's own that reach into it, on either axis.
   static constexpr int kBefore = kHalf / S, kAfter = ceil_div(kHalf, S);
   using Real = Accumulator<T>;
@@ -19,7 +19,7 @@ struct BackwardStrip {
 
   Real weights[kChannels][K * K];
   Real sums[kChannels][kSums] = {};
-  typename Input::Values x[K], dx[K];  // the rows under this step's window
+  typename Input::Values x[kRows], dx[kRows];  // the rows under this step's window
 
   // The column of the gradient's row whose window has tap `tap` on own column `column`, or -1.
   __device__ static constexpr int reader(int column, int tap) {
@@ -31,13 +31,13 @@ struct BackwardStrip {
   template <bool kAdd>
   __device__ void advance_input_gradient(const typename Gradient::Values& dy) {
 #pragma unroll
-    for (int row = 0; row < K; ++row) {
+    for (int row = 0; row < kRows; ++row) {
 #pragma unroll
       for (int i = 0; i < kOwn * kChannels; ++i) {
         const int column = i / kChannels, c = i % kChannels;
-        Real sum = row + S < K ? dx[row + S][column][c] : 0;
+        Real sum = row + S < kRows ? dx[row + S][column][c] : 0;
 #pragma unroll
-        for (int tap = 0; tap < (kAdd ? K : 0); ++tap) {
+        for (int tap = 0; tap < (kAdd && row < K ? K : 0); ++tap) {
           const int from = reader(column, tap);
           if (from >= 0) sum += weights[c][row * K + tap] * dy[from][c];
         }
@@ -68,9 +68,8 @@ struct BackwardStrip {
     const int ahead = job.plan.prefetch, first_finished = -S * kBefore - kHalf;
     RowCursor<const T, Input> input(
         job, static_cast<const T*>(job.input) + plane, job.input_strides, job.input_steps,
-        {top, left, int(p.rows.used_input()), job.sums ? int(p.columns.used_input()) : 0, 0,
-         S * strip.cells},
-        first_finished + K - S, S * ahead);
+        {top, left, int(p.rows.input), job.sums ? int(p.columns.input) : 0, 0, S * strip.cells},
+        first_finished + kRows - S, S * ahead);
     RowCursor<T, Input> grad_input(job, static_cast<T*>(job.grad_input) + plane, job.input_strides,
                                    job.input_steps,
                                    {top, left, int(p.rows.input),
@@ -93,7 +92,7 @@ struct BackwardStrip {
       return gradient.fetch(next_dy, ahead);
     };
 #pragma unroll
-    for (int i = 0; i < K * kOwn * kChannels; ++i) {
+    for (int i = 0; i < kRows * kOwn * kChannels; ++i) {
       const int row = i / kChannels / kOwn, column = i / kChannels % kOwn;
       x[row][column][i % kChannels] = dx[row][column][i % kChannels] = 0;
     }
@@ -103,12 +102,12 @@ struct BackwardStrip {
       typename Gradient::Values dy;
       next_dy.unpack(dy);
 #pragma unroll
-      for (int i = 0; i < (K - S) * kOwn * kChannels; ++i) {
+      for (int i = 0; i < (kRows - S) * kOwn * kChannels; ++i) {
         const int row = i / kChannels / kOwn, column = i / kChannels % kOwn;
         x[row][column][i % kChannels] = x[row + S][column][i % kChannels];
       }
 #pragma unroll
-      for (int s = 0; s < S; ++s) next_x[s].unpack(x[K - S + s]);
+      for (int s = 0; s < S; ++s) next_x[s].unpack(x[kRows - S + s]);
       has_data = fetch();
       advance_input_gradient<adds()>(dy);
       if (adds()) add_to_sums(dy, unsigned(step) < unsigned(strip.cells));
@@ -117,47 +116,34 @@ struct BackwardStrip {
       for (int s = 0; s < S; ++s) grad_input.store(dx[s]);
     });
   }
-};
 
-template <class T, int K, int S, Access kAccess>
-__global__ void __launch_bounds__(
-    BackwardStrip<T, K, S, kAccess>::kShape.resident_threads(sizeof(T)), 1)
-    rolling_backward_kernel(const __grid_constant__ RollingJob job) {
-  using Thread = BackwardStrip<T, K, S, kAccess>;
-  using Real = Accumulator<T>;
-  constexpr int kCount = Thread::kChannels * Thread::kSums;
-  constexpr int kSumPitch = Thread::kShape.max_threads() + 1;
-  __shared__ Real shared[kCount * kSumPitch];
-  const Member me(job.plan.team, blockIdx.x);
-  const int64_t channel = (me.first_slot + me.slot) * Thread::kChannels;
-  Thread thread;
-  load_weights<T>(job, me, shared, thread.weights);
-  const int input_channel = unsigned(channel) / unsigned(job.problem.multiplier);
-  for_each_strip(job, me, channel,
-                 [&](const Strip& strip) { thread.run(job, channel, input_channel, strip); });
-  if (!job.sums) return;
+  __device__ static void work(const RollingJob& job) {
+    constexpr int kCount = kChannels * kSums;
+    constexpr int kSumPitch = kShape.max_threads() + 1;
+    __shared__ Real shared[kCount * kSumPitch];
+    allow_dependent();
+    const Member me(job.plan.team, blockIdx.x);
+    const int64_t channel = (me.first_slot + me.slot) * kChannels;
+    BackwardStrip thread;
+    load_weights<T>(job, me, shared, thread.weights);
+    const int input_channel = unsigned(channel) / unsigned(job.problem.multiplier);
+    for_each_strip(job, me, channel,
+                   [&](const Strip& strip) { thread.run(job, channel, input_channel, strip); });
+    if (!job.sums) return;
 
-  const int64_t all = job.problem.output_channels() * Thread::kSums;
-  sum_over_workers<kCount, kSumPitch>(job.plan.team, thread.sums[0], shared,
-                                      [&](int slot, int i, Real sum) {
-                                        const int64_t index = (me.first_slot + slot) * kCount + i;
-                                        if (index < all)
-                                          static_cast<Real*>(job.sums)[me.part * all + index] = sum;
-                                      });
-}
-
-struct BackwardKernels {
-  template <class T, int K, int S, Access kAccess>
-  static auto get() {
-    return rolling_backward_kernel<T, K, S, kAccess>;
+    const int64_t all = job.problem.output_channels() * kSums;
+    sum_over_workers<kCount, kSumPitch>(
+        job.plan.team, thread.sums[0], shared, [&](int slot, int i, Real sum) {
+          const int64_t index = (me.first_slot + slot) * kCount + i;
+          if (index < all) static_cast<Real*>(job.sums)[me.part * all + index] = sum;
+        });
   }
 };
 
 }  // namespace
 
 void rolling_backward(const Job& job, cudaStream_t stream) {
-  with_dtype(job.problem.dtype,
-             [&]<class T>() { launch_rolling<BackwardKernels, T>(job, stream); });
+  launch_rolling<BackwardStrip>(job, stream);
 }
 
 }  // namespace seqfuse::cuda::depthwise_conv

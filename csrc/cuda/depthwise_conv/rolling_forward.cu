@@ -1,4 +1,5 @@
-// Square kernels of 3, 5 and 7, forward. Each step takes S input rows and finishes one output row.
+// Square kernels of 1, 3, 5 and 7, forward. Each step takes S input rows and finishes one output
+// row.
 #include "cuda/depthwise_conv/rolling.cuh"
 
 namespace seqfuse::cuda::depthwise_conv {
@@ -76,40 +77,28 @@ struct ForwardStrip {
       output.store(sums[kOpen - 1]);
     });
   }
-};
 
-template <class T, int K, int S, Access kAccess>
-__global__ void __launch_bounds__(
-    ForwardStrip<T, K, S, kAccess>::kShape.resident_threads(sizeof(T)), 1)
-    rolling_forward_kernel(const __grid_constant__ RollingJob job) {
-  using Thread = ForwardStrip<T, K, S, kAccess>;
-  using Real = Accumulator<T>;
-  __shared__ Real shared[Thread::kShape.max_threads() * Thread::kChannels * K * K];
-  const Member me(job.plan.team, blockIdx.x);
-  const int64_t channel = (me.first_slot + me.slot) * Thread::kChannels;
-  const bool has_bias = job.bias && channel < job.problem.output_channels();
-  Thread thread;
+  __device__ static void work(const RollingJob& job) {
+    __shared__ Real shared[kShape.max_threads() * kChannels * K * K];
+    const Member me(job.plan.team, blockIdx.x);
+    const int64_t channel = (me.first_slot + me.slot) * kChannels;
+    const bool has_bias = job.bias && channel < job.problem.output_channels();
+    ForwardStrip thread;
 #pragma unroll
-  for (int c = 0; c < Thread::kChannels; ++c) {
-    thread.bias[c] = has_bias ? Real(static_cast<const T*>(job.bias)[channel + c]) : Real(0);
-  }
-  load_weights<T>(job, me, shared, thread.weights);
-  const int input_channel = unsigned(channel) / unsigned(job.problem.multiplier);
-  for_each_strip(job, me, channel,
-                 [&](const Strip& strip) { thread.run(job, channel, input_channel, strip); });
-}
-
-struct ForwardKernels {
-  template <class T, int K, int S, Access kAccess>
-  static auto get() {
-    return rolling_forward_kernel<T, K, S, kAccess>;
+    for (int c = 0; c < kChannels; ++c) {
+      thread.bias[c] = has_bias ? Real(static_cast<const T*>(job.bias)[channel + c]) : Real(0);
+    }
+    load_weights<T>(job, me, shared, thread.weights);
+    const int input_channel = unsigned(channel) / unsigned(job.problem.multiplier);
+    for_each_strip(job, me, channel,
+                   [&](const Strip& strip) { thread.run(job, channel, input_channel, strip); });
   }
 };
 
 }  // namespace
 
 void rolling_forward(const Job& job, cudaStream_t stream) {
-  with_dtype(job.problem.dtype, [&]<class T>() { launch_rolling<ForwardKernels, T>(job, stream); });
+  launch_rolling<ForwardStrip>(job, stream);
 }
 
 }  // namespace seqfuse::cuda::depthwise_conv

@@ -36,13 +36,29 @@ __device__ void sum_over_workers(const Team& team, const Real* values, Real* sha
   __syncthreads();
   const int slot_step = team.channels_last ? 1 : team.workers;
   const int worker_step = team.channels_last ? team.slots : 1;
-#pragma unroll 1
-  for (int i = threadIdx.x; i < team.slots * kCount; i += blockDim.x) {
-    const Real* terms = shared + i % kCount * kSumPitch + i / kCount * slot_step;
+  const int count = team.slots * kCount;
+  const auto terms_of = [&](int i) {
+    return shared + i % kCount * kSumPitch + i / kCount * slot_step;
+  };
+  const auto add = [&](const Real* terms, int first, int step, int end) {
     Real sum = 0;
 #pragma unroll 4
-    for (int worker = 0; worker < team.workers; ++worker) sum += terms[worker * worker_step];
-    write(i / kCount, i % kCount, sum);
+    for (int worker = first; worker < end; worker += step) sum += terms[worker * worker_step];
+    return sum;
+  };
+  // With threads to spare, several share a sum. Each leaves its piece in its first term's place.
+  int pieces = min(int(blockDim.x) / count, team.workers / 8);
+  if (pieces > 1) {
+    const int piece = threadIdx.x / count;
+    Real* terms = terms_of(threadIdx.x % count);
+    if (piece < pieces) terms[piece * worker_step] = add(terms, piece, pieces, team.workers);
+    __syncthreads();
+  } else {
+    pieces = team.workers;
+  }
+#pragma unroll 1
+  for (int i = threadIdx.x; i < count; i += blockDim.x) {
+    write(i / kCount, i % kCount, add(terms_of(i), 0, 1, pieces));
   }
 }
 
