@@ -1,4 +1,5 @@
 // Reductions along axes: the choice of a strategy, the tiles, and the merging of their totals.
+#include "cpu/common/memory.h"
 #include "cpu/reduce/tiles.h"
 
 namespace seqfuse::cpu::reduce {
@@ -35,7 +36,8 @@ class Tiling {
     constexpr int64_t kEnoughTiles = 256, kFewestSteps = 256;
     const int64_t wanted =
         std::min({kEnoughTiles / per_piece_, steps_ / kFewestSteps, steps_ * strip_ / kPiece});
-    piece_ = ceil_div(steps_, std::max<int64_t>(wanted, 1));
+    // Each piece of a run is aligned as the run is.
+    piece_ = wanted > 1 ? round_up(ceil_div(steps_, wanted), 32) : steps_;
   }
 
   int64_t pieces() const { return ceil_div(steps_, piece_); }
@@ -159,6 +161,7 @@ void reduce_axes<kIsa>(const AxisProblem& problem) {
   const Job job{problem, Indexer(problem.kept), Indexer(problem.reduced)};
   const Indexer placed(problem.placed);
   const int64_t results = problem.kept.count();
+  advise_huge_pages(problem.result.data, results * size_of(problem.result.dtype));
   std::vector<WideTotal> pieces(tiling.pieces() > 1 ? tiling.pieces() * results : 0);
   tiling.for_each_tile([&](const Tile& tile, int64_t piece) {
     const int64_t first = tile.first;

@@ -1,5 +1,6 @@
 // Kernels over operands of any dtypes that broadcast to one flat index: gradients along axes, and
 // the squared error. Each block of an operand is first brought to the accumulator type.
+#include "cpu/common/memory.h"
 #include "cpu/reduce/runs.h"
 
 namespace seqfuse::cpu::reduce {
@@ -139,6 +140,9 @@ void reduce_differences<kIsa>(const DifferenceProblem& problem) {
 
 template <>
 void map<kIsa>(const MapProblem& problem) {
+  if (problem.result.data != problem.x.data) {
+    advise_huge_pages(problem.result.data, problem.count * size_of(problem.result.dtype));
+  }
   (problem.x.dtype == Dtype::kFloat64 ? map_in<double> : map_in<float>)(problem);
 }
 

@@ -1,4 +1,5 @@
 // Reduces or maps a list of dense tensors, cut into pieces as if they lay end to end.
+#include "cpu/common/memory.h"
 #include "cpu/reduce/runs.h"
 
 namespace seqfuse::cpu::reduce {
@@ -75,15 +76,24 @@ template <>
 void map_list<kIsa>(std::span<const Segment> list, const ListMap& map) {
   const Weights weights = map.weights(value_of(map.y), value_of(map.g));
   if (weights.writes_nothing) return;
+  for (const Segment& segment : list) {
+    if (segment.output == segment.input) continue;
+    advise_huge_pages(segment.output, segment.count * size_of(segment.dtype));
+  }
   const Pieces pieces(list);
+  const auto map_part = [&](const auto* input, auto* output, int64_t count) {
+    with_formula<false>(map.formula, [&](auto formula) {
+      map_run<decltype(formula)::value>(input, output, count, weights, map.order);
+    });
+  };
   parallel_for(0, pieces.count(), 1, [&](int64_t first, int64_t last) {
-    // From the end, which a reduction just before has left in the cache.
-    for (int64_t piece = last - 1; piece >= first; --piece) {
-      pieces.for_each_part(piece, [&](const auto* input, auto* output, int64_t count) {
-        with_formula<false>(map.formula, [&](auto formula) {
-          map_run<decltype(formula)::value>(input, output, count, weights, map.order);
-        });
-      });
+    // From the end, which a reduction just before has left in the cache, but in stretches that are
+    // long enough to be streams.
+    constexpr int64_t kStretch = 32;
+    for (int64_t end = last; end > first; end -= kStretch) {
+      for (int64_t piece = std::max(end - kStretch, first); piece < end; ++piece) {
+        pieces.for_each_part(piece, map_part);
+      }
     }
   });
 }

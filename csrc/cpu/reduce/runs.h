@@ -19,7 +19,7 @@ template <class Real>
 constexpr int64_t kBlock = 64 * kLanes<Real>;
 
 // Asks for memory this far ahead of a stream, which the hardware's prefetcher drops at each page.
-constexpr int64_t kBytesAhead = 2048;
+constexpr int64_t kBytesAhead = 4096;
 
 SEQFUSE_INLINE void prefetch(const void* from, int64_t bytes_ahead) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(from) + bytes_ahead;  // may lie outside
@@ -42,16 +42,18 @@ SEQFUSE_INLINE Lane<V> join_lanes(V partial) {
   return reduce_lanes(partial, [](auto a, auto b) { return Reducer::join(a, b); });
 }
 
-// Folds `count` vectors, `step` elements apart, from each of four places `spacing` apart.
+// Folds `rounds` times four vectors.
 template <class Reducer, class T>
-SEQFUSE_INLINE Vec<Widened<T>> fold_four(const T* from, int64_t count, int64_t step,
-                                         int64_t spacing) {
+SEQFUSE_INLINE Vec<Widened<T>> fold_fours(const T* from, int64_t rounds) {
+  constexpr int64_t kStep = kLanes<Widened<T>>, kRoundBytes = 4 * kStep * sizeof(T);
   Vec<Widened<T>> a{}, b{}, c{}, d{};
-  for (const T* end = from + count * step; from != end; from += step) {
+  for (const T* end = from + rounds * 4 * kStep; from != end; from += 4 * kStep) {
+    SEQFUSE_UNROLL
+    for (int64_t line = 0; line < kRoundBytes; line += 64) prefetch(from, kBytesAhead + line);
     a = with_term<Reducer>(a, load(from));
-    b = with_term<Reducer>(b, load(from + spacing));
-    c = with_term<Reducer>(c, load(from + 2 * spacing));
-    d = with_term<Reducer>(d, load(from + 3 * spacing));
+    b = with_term<Reducer>(b, load(from + kStep));
+    c = with_term<Reducer>(c, load(from + 2 * kStep));
+    d = with_term<Reducer>(d, load(from + 3 * kStep));
   }
   return Reducer::join(Reducer::join(a, b), Reducer::join(c, d));
 }
@@ -61,7 +63,7 @@ SEQFUSE_INLINE Widened<T> partial_of(const T* from, int64_t count) {
   constexpr int64_t kStep = kLanes<Widened<T>>;
   const int64_t rounds = count / (4 * kStep);
   Vec<Widened<T>> partial{};
-  if (rounds > 0) partial = fold_four<Reducer>(from, rounds, 4 * kStep, kStep);
+  if (rounds > 0) partial = fold_fours<Reducer>(from, rounds);
   int64_t i = rounds * 4 * kStep;
   for (; i + kStep <= count; i += kStep) partial = with_term<Reducer>(partial, load(from + i));
   if (i < count) partial = with_term<Reducer>(partial, load(from + i, count - i));
@@ -90,15 +92,7 @@ template <class Reducer, class T, class AddEach>
 SEQFUSE_INLINE void add_run(bool has_partials, const T* from, int64_t count, double& medium,
                             const AddEach& add_each) {
   using Real = Widened<T>;
-  // Four streams come from the last-level cache half as fast again as one does.
-  constexpr int64_t kShare = kBlock<Real> / 4;
-  const int64_t quarter = count < 8 * kBlock<Real> ? 0 : count / kBlock<Real> * kShare;
-  for (const T* at = from; at < from + quarter; at += kShare) {
-    const auto partial = fold_four<Reducer>(at, kShare / kLanes<Real>, kLanes<Real>, quarter);
-    if (keeps<Reducer>(has_partials, join_lanes<Reducer>(partial), medium)) continue;
-    for (int stream = 0; stream < 4; ++stream) add_each(at + stream * quarter, kShare);
-  }
-  for (int64_t first = 4 * quarter; first < count; first += kBlock<Real>) {
+  for (int64_t first = 0; first < count; first += kBlock<Real>) {
     const int64_t size = std::min(kBlock<Real>, count - first);
     if (!keeps<Reducer>(has_partials, partial_of<Reducer>(from + first, size), medium))
       add_each(from + first, size);

@@ -116,9 +116,9 @@ struct Matrix {
 };
 
 template <class Reducer, class T>
-[[gnu::noinline]] void add_vector_singly(const T* rows, int64_t count, int64_t width,
-                                         int64_t stride, int64_t first, Totals& totals) {
-  for (int64_t c = 0; c < std::min<int64_t>(kLanes<Widened<T>>, width); ++c) {
+[[gnu::noinline]] void add_singly(const T* rows, int64_t count, int64_t width, int64_t stride,
+                                  int64_t first, Totals& totals) {
+  for (int64_t c = 0; c < width; ++c) {
     WideTotal total = totals.get(first + c);
     TotalOf<Widened<T>>& own = total;
     for (int64_t r = 0; r < count; ++r) own.template add<Reducer>(load_one(rows + r * stride + c));
@@ -126,41 +126,44 @@ template <class Reducer, class T>
   }
 }
 
-// Adds the first vector of columns of a few rows to the totals from `first` on.
-template <class Reducer, bool kIsWhole, class T>
-SEQFUSE_INLINE void add_vector(bool has_partials, Matrix<T> rows, int64_t bytes_ahead,
-                               int64_t first, Totals& totals) {
+// Adds a few rows to the totals from `first` on. They are kVectors wide, or less if that is one.
+template <class Reducer, int kVectors, class T>
+SEQFUSE_INLINE void add_vectors(bool has_partials, Matrix<T> rows, int64_t bytes_ahead,
+                                int64_t first, Totals& totals) {
   using Real = Widened<T>;
-  using V = Vec<Real>;
+  constexpr int kStep = kLanes<Real>, kWide = kLanes<double>;
   constexpr bool kMayUnderflow = Reducer::kFold == Fold::kSquares;
-  IntVec<Real> bits{};  // tell a partial of zeros from one that underflowed
-  const auto with_row = [&](V partial, const T* row) {
-    if (bytes_ahead != 0) prefetch(row, bytes_ahead);
-    const V x = kIsWhole ? load(row) : load(row, rows.width);
-    if constexpr (kMayUnderflow) bits |= bit_cast<IntVec<Real>>(x);
-    return with_term<Reducer>(partial, x);
-  };
-  V even{}, odd{};
+  Vec<Real> partials[kVectors] = {};
+  IntVec<Real> bits[kVectors] = {};  // tell a partial of zeros from one that underflowed
   const T* row = rows.first;
-  for (int64_t left = rows.count; left > 1; left -= 2, row += 2 * rows.stride) {
-    even = with_row(even, row);
-    odd = with_row(odd, row + rows.stride);
+  for (int64_t left = rows.count; left > 0; --left, row += rows.stride) {
+    SEQFUSE_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      if (v * sizeof(Stored<T>) % 64 == 0) prefetch(row + v * kStep, bytes_ahead);
+      const Vec<Real> x = kVectors > 1 ? load(row + v * kStep) : load(row, rows.width);
+      if constexpr (kMayUnderflow) bits[v] |= bit_cast<IntVec<Real>>(x);
+      partials[v] = with_term<Reducer>(partials[v], x);
+    }
   }
-  const V partial = Reducer::join(rows.count % 2 == 0 ? even : with_row(even, row), odd);
-  auto is_doubtful = Reducer::template trusts<Real>(partial) == 0;
-  if constexpr (kMayUnderflow)
-    is_doubtful &= (bits & std::numeric_limits<IntegerLike<Real>>::max()) != 0;
-  if (!has_partials || (!std::is_same_v<T, Float16> && any_lane(is_doubtful))) {
-    return add_vector_singly<Reducer>(rows.first, rows.count, rows.width, rows.stride, first,
-                                      totals);
+  IntVec<Real> doubts{};
+  SEQFUSE_UNROLL
+  for (int v = 0; v < kVectors; ++v) {
+    const IntVec<Real> doubt =
+        kMayUnderflow ? bits[v] & std::numeric_limits<IntegerLike<Real>>::max() : ~IntVec<Real>{};
+    doubts = Reducer::template trusts<Real>(partials[v]) ? doubts : doubts | doubt;
   }
-  constexpr int kWide = kLanes<double>;
+  if (!has_partials || (!std::is_same_v<T, Float16> && any_lane(doubts))) {
+    return add_singly<Reducer>(rows.first, rows.count, rows.width, rows.stride, first, totals);
+  }
   const auto keep = [&](double* to, auto part) {
     store(to, Reducer::join(load(to), convert<double>(part)));
   };
-  keep(totals.medium + first, slice<0, kWide>(partial));
-  if constexpr (kLanes < Real >> kWide)
-    keep(totals.medium + first + kWide, slice<kWide, kWide>(partial));
+  SEQFUSE_UNROLL
+  for (int v = 0; v < kVectors; ++v) {
+    double* to = totals.medium + first + v * kStep;
+    keep(to, slice<0, kWide>(partials[v]));
+    if constexpr (kStep > kWide) keep(to + kWide, slice<kWide, kWide>(partials[v]));
+  }
 }
 
 template <class Reducer, class T>
@@ -171,19 +174,19 @@ template <class Reducer, class T>
   const int64_t stride_bytes = stride * int64_t{sizeof(T)};
   const int64_t at_once = stride_bytes <= 256 ? 4 * kRowsAtOnce : kRowsAtOnce;
   // Rows within a page of each other look like no stream to the hardware's prefetcher.
-  const bool prefetches = stride_bytes > 64 && stride_bytes < 4096 && count > at_once;
-  const int64_t bytes_ahead = prefetches ? at_once * stride_bytes : 0;
+  const int64_t bytes_ahead = stride_bytes < 4096 ? at_once * stride_bytes : 512;
   for (int64_t row = 0; row < count; row += at_once) {
-    const auto from = [&](int64_t column) {
+    const auto from = [&](int64_t column, int64_t most) {
       return Matrix<T>{first + row * stride + column, std::min(at_once, count - row),
-                       width - column, stride};
+                       std::min(width - column, most), stride};
     };
     int64_t column = 0;
-    for (; column + kStep <= width; column += kStep) {
-      add_vector<Reducer, true>(has_partials, from(column), bytes_ahead, column, totals);
+    for (; column + 4 * kStep <= width; column += 4 * kStep) {
+      add_vectors<Reducer, 4>(has_partials, from(column, 4 * kStep), bytes_ahead, column, totals);
     }
-    if (column < width)
-      add_vector<Reducer, false>(has_partials, from(column), bytes_ahead, column, totals);
+    for (; column < width; column += kStep) {
+      add_vectors<Reducer, 1>(has_partials, from(column, kStep), bytes_ahead, column, totals);
+    }
   }
 }
 
