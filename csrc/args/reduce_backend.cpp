@@ -1,5 +1,6 @@
 #include "args/reduce_backend.h"
 
+#include <ATen/ops/abs.h>
 #include <c10/core/DeviceGuard.h>
 
 #include "args/reduce_list.h"
@@ -15,16 +16,40 @@ at::Tensor new_tensor(c10::SymIntArrayRef sizes, const at::Tensor& like, at::Sca
   return at::empty_symint(sizes, like.options().dtype(type));
 }
 
-// Gives the saved norm, if the statistic is one.
-at::Tensor check_saved(const Statistic& statistic, const at::Tensor& grad,
-                       const std::optional<at::Tensor>& result, c10::SymIntArrayRef sizes,
-                       const at::Tensor& input) {
+// What a backward operator is given, once checked. `norm` is undefined for an L2 loss.
+struct Upstream {
+  at::Tensor grad, norm;
+};
+
+Upstream check_upstream(const Statistic& statistic, const at::Tensor& grad,
+                        const std::optional<at::Tensor>& result, c10::SymIntArrayRef sizes,
+                        const at::Tensor& input) {
   TORCH_CHECK_VALUE(!statistic.is_linear(), statistic.name, ": has no backward operator");
   check_companion(statistic.name, "grad", grad, sizes, input);
-  if (statistic.kind != Statistic::kNorm) return {};
+  if (statistic.kind != Statistic::kNorm) return {grad, {}};
   TORCH_CHECK_VALUE(is_given(result), statistic.name, ": result is missing, but is needed");
   check_companion(statistic.name, "result", *result, sizes, input);
-  return *result;
+  return {grad, *result};
+}
+
+// Narrower inputs get x / norm · grad in float32, whose range a float64 norm of them may exceed.
+Upstream within_float_range(const Statistic& statistic, at::TensorList inputs, Upstream given) {
+  const auto is_wide = [](const at::Tensor& tensor) { return tensor.scalar_type() == at::kDouble; };
+  if (statistic.order != 2 || !given.norm.defined() || !is_wide(given.norm) ||
+      std::ranges::all_of(inputs, is_wide)) {
+    return given;
+  }
+  const at::Tensor fits = given.norm.le(FLT_MAX);
+  return {given.grad.where(fits, given.grad.mul(0x1p-32)),
+          given.norm.where(fits, given.norm.mul(0x1p-32))};
+}
+
+// Whether each result is the norm of one element, in its own dtype. `abs` is then faster, unless
+// there are so few that calling it is the cost.
+bool is_magnitude(const AxisReduction& checked, const at::Tensor& input, const at::Tensor& result) {
+  return input.numel() == result.numel() && input.numel() > 1024 &&
+         input.dtype() == result.dtype() && checked.statistic.kind == Statistic::kNorm &&
+         checked.statistic.order != 0;
 }
 
 void check_finite(const at::Tensor& norm) {
@@ -46,6 +71,11 @@ class Kernels {
     if (input.numel() == 0)
       return result.fill_(checked.statistic.kind == Statistic::kMean ? NAN : 0);
     const c10::DeviceGuard guard(input.device());
+    if (is_magnitude(checked, input, result)) {
+      at::Tensor alike = result.view(input.sizes());
+      at::abs_out(alike, input);
+      return result;
+    }
     const auto how =
         reduction_of(checked.statistic, input.numel() / result.numel(), checked.result_type);
     reduce_axes(*backend_, how, input, checked.reduced, result);
@@ -56,15 +86,16 @@ class Kernels {
                              const std::optional<at::Tensor>& result, std::string_view op,
                              double ord, at::IntArrayRef dim, bool keepdim) const {
     const AxisReduction checked = check_reduce(input, op, ord, dim, keepdim, {});
-    const at::Tensor norm =
-        check_saved(checked.statistic, grad, result, checked.result_sizes, input);
+    const Upstream given =
+        check_upstream(checked.statistic, grad, result, checked.result_sizes, input);
     at::Tensor gradient = at::empty_like(input);
     if (backend_ == nullptr || input.numel() == 0) return gradient;
     const c10::DeviceGuard guard(input.device());
+    const auto [weight, norm] = within_float_range(checked.statistic, input, given);
     if (grad.numel() == 1 && input.is_non_overlapping_and_dense()) {
-      differentiate_list(*backend_, checked.statistic, grad, input, norm, gradient);
+      differentiate_list(*backend_, checked.statistic, weight, input, norm, gradient);
     } else {
-      differentiate_axes(*backend_, checked, grad, input, norm, gradient);
+      differentiate_axes(*backend_, checked, weight, input, norm, gradient);
     }
     return gradient;
   }
@@ -83,14 +114,15 @@ class Kernels {
                                double ord, bool packed) const {
     const Statistic statistic = check_statistic(op, ord);
     check_list({Statistic::kL2Loss, statistic.name, 2}, inputs);  // those that need a gradient
-    const at::Tensor norm = check_saved(statistic, grad, result, {}, inputs[0]);
+    const Upstream given = check_upstream(statistic, grad, result, {}, inputs[0]);
     Tensors gradients = packed && backend_ != nullptr ? pack_small(inputs) : Tensors(inputs.size());
     for (size_t i = 0; i < inputs.size(); ++i) {
       if (!gradients[i].defined()) gradients[i] = at::empty_like(inputs[i]);
     }
     if (backend_ == nullptr) return gradients;
     const c10::DeviceGuard guard(grad.device());
-    differentiate_list(*backend_, statistic, grad, inputs, norm, gradients);
+    const auto [weight, norm] = within_float_range(statistic, inputs, given);
+    differentiate_list(*backend_, statistic, weight, inputs, norm, gradients);
     return gradients;
   }
 

@@ -7,6 +7,7 @@ on the way.
 import types
 import warnings
 from collections.abc import Iterable, Sequence
+from numbers import Integral
 
 import torch
 from torch import Tensor
@@ -31,7 +32,9 @@ def _compute(
     dtype: torch.dtype | None,
 ) -> Tensor:
     if isinstance(input, Tensor):
-        axes = () if dim is None else (dim,) if isinstance(dim, int) else dim
+        # A tuple is spared the slow test for NumPy's integers.
+        is_one = dim is not None and not isinstance(dim, tuple) and isinstance(dim, (int, Integral))
+        axes = (dim,) if is_one else () if dim is None else dim
         result: Tensor = _reduce(input, op, ord, axes, keepdim, dtype)
         return result
     if dim is not None or keepdim:

@@ -178,6 +178,24 @@ def test_gradient_of_a_norm_at_zero_is_zero(device, order, dim):
     assert x.grad.tolist() == torch.zeros(3, 40).tolist()
 
 
+@pytest.mark.parametrize("name", OPS)
+def test_an_axis_of_one_element(device, name):
+    x = random_values((1, 70, 30), torch.float32, device).transpose(1, 2)
+    check_reduction(name, x, 0, backward=name in TUNED)
+
+
+@pytest.mark.parametrize("dim", [None, 1])
+def test_gradient_of_a_float64_norm_beyond_float32(device, dim):
+    x = torch.full((2, 4), 3e38, device=device, requires_grad=True)
+    seqfuse.vector_norm(x, dim=dim, dtype=torch.float64).sum().backward()
+    torch.testing.assert_close(x.grad, torch.full_like(x, 0.5 if dim else 8**-0.5))
+
+
+def test_dim_may_be_a_numpy_integer():
+    numpy = pytest.importorskip("numpy")
+    assert seqfuse.sum(torch.ones(2, 3), numpy.int64(1)).tolist() == [3, 3]
+
+
 def test_ties_share_the_gradient_of_an_infinite_norm(device):
     x = torch.tensor([[2.0, -2, 1], [0, 1, -2]], device=device, requires_grad=True)
     (whole,) = torch.autograd.grad(3 * seqfuse.vector_norm(x, math.inf), x)

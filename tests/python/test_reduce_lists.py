@@ -64,6 +64,12 @@ def test_a_gradient_whose_elements_share_memory_is_refused(device):
         seqfuse.clip_grad_norm_(with_gradients([grad]), 1)
 
 
+def test_backward_takes_over_the_gradients_without_copying_them(device):
+    leaves = [torch.ones(size, device=device, requires_grad=True) for size in (3, 40, 500)]
+    seqfuse.l2_loss(leaves).backward()
+    assert len({leaf.grad.untyped_storage().data_ptr() for leaf in leaves}) == 1
+
+
 def test_frozen_tensors_count_but_get_no_gradient(device):
     frozen = torch.tensor([4.0, -4], device=device)
     trained = torch.tensor([4.0, 1], device=device, requires_grad=True)
