@@ -2,6 +2,7 @@
 
 --shape reduces the middle axis of (A, R, C) with every op. --random also draws the rank, the axes,
 the op and the dtype. `copy` is the share of copy bandwidth, for the fewest bytes that must move.
+--large draws (A, R, C) of 64 to 400 MB, and its peer is that bandwidth.
 """
 
 import math
@@ -76,6 +77,12 @@ def training(function: Callable[[], Tensor], leaves: Sequence[Tensor]) -> Step:
     return lambda: torch.autograd.grad(function(), leaves, upstream)
 
 
+def without_autograd(leaves: Sequence[Tensor]) -> Step:
+    """The L2 loss of a list and its gradients, by calling the two operators."""
+    values, backward = [leaf.detach() for leaf in leaves], torch.ops.seqfuse._reduce_list_backward
+    return lambda: backward(seqfuse.l2_loss(values), values, None, "l2_loss", 2, packed=True)
+
+
 class Idle(torch.autograd.Function):
     """Computes nothing, and so times what autograd itself spends on a list of leaves."""
 
@@ -122,10 +129,12 @@ class Benchmark:
             result = ours(*inputs)
             error = relative_error(result, stock(*(x.double() for x in inputs)))
         moved = sum(x.nbytes for x in inputs) * (3 if trains else 1) + result.nbytes
-        our_time = time(ours)
+        our_time, stock_time = time(ours), time(stock)
+        if not self.on_gpu:  # the side that goes first pays for the growth of malloc's heap
+            our_time, stock_time = min(our_time, time(ours)), min(stock_time, time(stock))
         share = f"{moved / our_time / self.bandwidth:.1%}" if moved > 64e6 else None
         details: dict[str, float | str | None] = {"copy": share, "error": error}
-        self.report.add(Row(group, case, our_time, time(stock), goals["eager"], details))
+        self.report.add(Row(group, case, our_time, stock_time, goals["eager"], details))
         if "compiled" in goals and self.compiles:
             torch.compiler.reset()
             peer = time(torch.compile(stock, dynamic=False))
@@ -183,6 +192,7 @@ class Benchmark:
             ours = self.timer.wall_time(training(partial(seqfuse.l2_loss, parameters), parameters))
             idle = partial(Idle.apply, [p.detach() for p in parameters], *parameters)
             details["autograd alone"] = self.timer.wall_time(training(idle, parameters))
+            details["operators alone"] = self.timer.wall_time(without_autograd(parameters))
             for way, (function, goal) in peers.items():
                 peer = self.timer.wall_time(training(partial(function, parameters), parameters))
                 case = f"{name} {dtype}"
@@ -219,6 +229,20 @@ class Benchmark:
         op = generator.choice([*OPS, "mse_loss"])
         return op, shape, dim, generator.choice(self.options.dtypes or list(DTYPES))
 
+    def large(self, generator: random.Random) -> None:
+        """Sizes are uniform in their logarithm. A third reduce the last axis, a sixth the first."""
+        dtype = generator.choice(self.options.dtypes or list(DTYPES))
+        count = int(2 ** generator.uniform(26, 28.6)) // DTYPES[dtype].itemsize
+        rows = round(2 ** generator.uniform(1, generator.choice([12, 12, 22])))
+        rest = -(-count // rows)
+        some = min(round(2 ** generator.uniform(1, 12)), rest)
+        columns = generator.choice([1, 1, rest, some, some, some])
+        x = self.values((-(-rest // columns), rows, columns), dtype)
+        step = partial(seqfuse.l2_loss, x, 1)
+        copy = (x.nbytes + step().nbytes) / self.bandwidth
+        case, details = f"{tuple(x.shape)} {dtype}", {"MB": x.nbytes / 1e6}
+        self.report.add(Row("large", case, self.timer.device_time(step), copy, 0.85, details))
+
     def named(self) -> dict[str, Callable[[], None]]:
         large = 28 if self.on_gpu else 24
         cases: dict[str, Callable[[], None]] = {
@@ -242,10 +266,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         metavar="NAME",
         help="these named cases also beside torch.compile",
     )
+    parser.add_argument("--large", type=int, default=0, metavar="COUNT", help="so many of those")
     options = parse_options(parser, argv)
     benchmark = Benchmark(options)
-    named = benchmark.named()
-    for name in options.only or ([] if options.shape or options.random else named):
+    named, large = benchmark.named(), vars(options)["large"]
+    for name in options.only or ([] if options.shape or options.random or large else named):
         if name in named:
             benchmark.compiles = benchmark.on_gpu and name in vars(options)["compile"]
             named[name]()
@@ -256,6 +281,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     generator = random.Random(options.seed)
     for _ in range(options.random):
         benchmark.one(*benchmark.draw(generator))
+    for _ in range(large):
+        benchmark.large(generator)
     benchmark.report.finish()
 
 
