@@ -16,8 +16,10 @@ Plan plan_of(int64_t a, int64_t r, int64_t c, Dtype dtype = Dtype::kFloat16,
 }
 
 TEST(ReducePlan, ChoosesByLayout) {
-  EXPECT_EQ(plan_of(1 << 22, 64, 1).strategy, Strategy::kRows);
-  EXPECT_EQ(plan_of(1, 1 << 22, 64).strategy, Strategy::kColumns);
+  EXPECT_EQ(plan_of(1 << 12, 64, 1).strategy, Strategy::kRows);
+  EXPECT_EQ(plan_of(1 << 18, 301, 1).strategy, Strategy::kSlabs);
+  EXPECT_EQ(plan_of(1, 1 << 22, 33).strategy, Strategy::kBands);
+  EXPECT_EQ(plan_of(1, 1 << 18, 1001).strategy, Strategy::kColumns);
   EXPECT_EQ(plan_of(1 << 24, 3, 1).strategy, Strategy::kThin);
   EXPECT_EQ(plan_of(1 << 16, 100, 10).strategy, Strategy::kSlabs);
   EXPECT_EQ(plan_of(1, 1001, 1001).strategy, Strategy::kStrided);
@@ -45,6 +47,10 @@ TEST(ReducePlan, EveryPlanCanBeLaunchedAndKeepsItsTotalsFew) {
                 (threads % 32 == 0 && std::has_single_bit(unsigned(pass.lanes))));
     ASSERT_LE(plan.merge.slots_per_block * plan.merge.lanes, kMostThreads);
     ASSERT_LE(plan.slabs.per_block * r * c * size_of(dtype), kSlabBytes);
+    ASSERT_LE(plan.band_rows * c * size_of(dtype), 20 * 1024);
+    if (plan.columns.is_ragged) {  // each lane's rows are aligned alike
+      ASSERT_EQ(pass.lanes * c * size_of(dtype) % kWordBytes, 0);
+    }
     ASSERT_LE(16 * plan.totals * pass.splits, a * r * c) << a << " " << r << " " << c;
   }
 }

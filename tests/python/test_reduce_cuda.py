@@ -13,13 +13,15 @@ from support import DTYPES, relative_error
 pytestmark = pytest.mark.cuda
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(
+    ("strategy", "dtype"),
+    [(s, d) for s in STRATEGIES for d in DTYPES if s != "columns" or d.itemsize == 2],
+)
 def test_each_strategy(strategy, dtype):
     problems, tunings = STRATEGIES[strategy]
     for shape, dim in problems:
         # Only elements, or a single run, can be read from any alignment.
-        needs_words = strategy == "columns" or (strategy == "rows" and isinstance(dim, tuple))
+        needs_words = strategy in ("rows", "columns") and isinstance(dim, tuple)
         for offset in (0, 8 if needs_words else 3):
             x = embedded(random_values(shape, dtype, "cuda"), offset=offset)
             for values in tunings:
@@ -29,9 +31,28 @@ def test_each_strategy(strategy, dtype):
                 assert all(f"-> {strategy}" in plan for plan in plans)
 
 
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("scale", [0, 2.0**-100, 2.0**100])
+def test_each_strategy_redoes_a_doubtful_partial(strategy, scale):
+    for shape, dim in STRATEGIES[strategy][0]:
+        x = random_values(shape, torch.bfloat16, "cuda") * scale
+        with _plans.forced("reduce", strategy, pairs=1, many=1):
+            check_reduction("norm 2", x, dim, backward=False)
+
+
 @pytest.mark.parametrize(
     ("shape", "dim"),
-    [((2**22, 3), 0), ((2**22, 3), 1), ((2**14, 1001), 0), ((2**14, 1001), 1), ((64, 999, 200), 1)],
+    [
+        ((2**22, 3), 0),
+        ((2**22, 3), 1),
+        ((2**14, 1001), 0),
+        ((2**14, 1001), 1),
+        ((64, 999, 200), 1),
+        ((2**15, 1001), 0),
+        ((2**17, 301), 1),
+        ((701, 1001, 33), 1),
+        ((2, 2**22), 0),
+    ],
 )
 def test_large_inputs(shape, dim):
     check_reduction("l2_loss", random_values(shape, torch.bfloat16, "cuda"), dim)

@@ -1,83 +1,64 @@
-// Reduces across rows of any length and alignment. A block takes a band of columns, one to each
-// thread along x, and stages a tile of its rows at a time.
+// Reduces across narrow rows that follow each other, whatever their alignment. A block has a thread
+// along x for each column of one matrix, and stages a band of its rows at a time.
 #include "core/integer.h"
 #include "cuda/reduce/staging.cuh"
+#include "cuda/reduce/walk.cuh"
 
 namespace seqfuse::cuda::reduce {
 namespace {
 
-// A staged row has `words` places for words, and `by_words` is 2^31 / words, rounded up.
-struct Staging {
-  Span input;
-  int words;
-  uint32_t by_words;
-};
-
-__device__ __forceinline__ void stage_rows(const char* from, int rows, int row_bytes,
-                                           const Bands& bands, const Staging& staging) {
-  const int thread = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
-  if (bands.pitch_bytes == row_bytes) {
-    return stage_run(from, rows * row_bytes, staging.input, thread, threads);
-  }
-  char* to = tile_for(from);
-#pragma unroll 1
-  for (int index = thread; index < rows * staging.words; index += threads) {
-    const int row = __umulhi(2 * index, staging.by_words);
-    const char* start = from + row * bands.stride_bytes;
-    const int at = (index - row * staging.words) * kWordBytes - misalignment(start);
-    if (at < row_bytes) stage_word(to + row * bands.pitch_bytes + at, start + at, staging.input);
-  }
-}
-
 template <class T>
 __global__ void __launch_bounds__(kThreads, 4)
-    bands_kernel(const Staging staging, const Bands bands, const __grid_constant__ Indexer matrices,
-                 const __grid_constant__ Sink sink) {
+    bands_kernel(const Span input, const int64_t rows, const int band_rows, const int tile_bytes,
+                 const __grid_constant__ Indexer matrices, const __grid_constant__ Sink sink) {
   begin_pass(sink);
   const Reduction& how = sink.reduction;
-  const unsigned matrix = blockIdx.x / bands.per_matrix;
-  const int64_t first_column = int64_t(blockIdx.x % bands.per_matrix) * blockDim.x;
-  const int width = int(min(bands.columns - first_column, int64_t{blockDim.x}));
-  const char* band = staging.input.begin + (matrices.offset(matrix) + first_column) * sizeof(T);
-  const int step = blockDim.y * bands.pitch_bytes;
+  const char* matrix = input.begin + matrices.offset(blockIdx.x) * sizeof(T);
+  const int thread = threadIdx.y * blockDim.x + threadIdx.x, threads = blockDim.x * blockDim.y;
+  const int row_bytes = blockDim.x * sizeof(T), step = threads * sizeof(T);
+  const auto rows_from = [&](int64_t first) { return int(min(rows - first, int64_t{band_rows})); };
+  const auto stage = [&](int64_t first, int tile) {
+    const char* from = matrix + first * row_bytes;
+    if (first < rows) {
+      stage_run(tile_for(from, tile), from, rows_from(first) * row_bytes, input, thread, threads);
+    }
+    __pipeline_commit();
+  };
+
+  // The splits take turns. While one tile is read, the other is being filled.
+  const int64_t start = int64_t(blockIdx.y) * band_rows, turn = int64_t(gridDim.y) * band_rows;
   TotalFor<T> total;
+  int tile = 0;
+  stage(start, tile);
 #pragma unroll 1
-  for (int64_t first = int64_t(blockIdx.y) * bands.tile_rows; first < bands.rows;
-       first += int64_t(gridDim.y) * bands.tile_rows) {
-    const int rows = int(min(bands.rows - first, int64_t{bands.tile_rows}));
-    const char* from = band + first * bands.stride_bytes;
-    stage_rows(from, rows, width * sizeof(T), bands, staging);
-    const int own_rows = threadIdx.x < width ? ceil_div(rows - int(threadIdx.y), blockDim.y) : 0;
-    const char* own = tile_for(from) + threadIdx.y * bands.pitch_bytes + threadIdx.x * sizeof(T);
+  for (int64_t first = start; first < rows; first += turn, tile = tile_bytes - tile) {
+    stage(first + turn, tile_bytes - tile);
+    const int count = ceil_div(rows_from(first) - int(threadIdx.y), int(blockDim.y));
+    const char* own = tile_for(matrix + first * row_bytes, tile) + thread * sizeof(T);
     const auto next = [step, at = own - step]() mutable {
       return *reinterpret_cast<const T*>(at += step);
     };
-    await_tile();
-    with_reducer(how.fold, [&](auto reducer) {
-      add_staged<decltype(reducer), T>(how, total, own_rows, next);
-    });
+    __pipeline_wait_prior(1);
+    __syncthreads();
+    with_reducer(how.fold,
+                 [&](auto reducer) { add_staged<decltype(reducer), T>(how, total, count, next); });
     __syncthreads();
   }
   merge_along_y<kThreads>(how, total);
-  if (threadIdx.y == 0 && threadIdx.x < width) {
-    deliver(sink, blockIdx.y, matrix * bands.columns + first_column + threadIdx.x, total);
-  }
+  if (threadIdx.y == 0) deliver(sink, blockIdx.y, int64_t(blockIdx.x) * blockDim.x + thread, total);
 }
 
 }  // namespace
 
 void reduce_bands(const AxisProblem& problem, const Plan& plan, const Sink& sink,
                   cudaStream_t stream) {
-  const Bands& bands = plan.bands;
   const Pass& pass = plan.pass;
-  const Launch how{dim3(grid_size(pass.blocks()), pass.splits),
-                   dim3(pass.slots_per_block, pass.lanes),
-                   size_t(bands.tile_rows * bands.pitch_bytes + 2 * kWordBytes), stream};
   with_dtype(problem.dtype, [&]<class T>() {
-    const int words = ceil_div((pass.slots_per_block - 1) * int(sizeof(T)), kWordBytes) + 1;
-    const Staging staging{span_of(problem), words, uint32_t(ceil_div(int64_t{1} << 31, words))};
-    launch_dependent(bands_kernel<T>, how, staging, bands, Indexer(problem.kept.without_fastest()),
-                     sink);
+    const int tile_bytes = tile_room(plan.band_rows * pass.slots_per_block * sizeof(T));
+    Launch how = launch_of(pass, stream);
+    how.shared_bytes = 2 * tile_bytes;
+    launch_dependent(bands_kernel<T>, how, span_of(problem), pass.steps.count(), plan.band_rows,
+                     tile_bytes, Indexer(problem.kept.without_fastest()), sink);
   });
 }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "cuda/common/ptx_memory.cuh"
+#include "cuda/reduce/narrow_offsets.cuh"
 #include "cuda/reduce/walk.cuh"
 
 namespace seqfuse::cuda::reduce {
@@ -18,7 +19,7 @@ struct Source {
         dtype(operand.dtype),
         bytes(seqfuse::size_of(operand.dtype)),
         is_flat(operand.data != nullptr && operand.axes.is_contiguous()),
-        is_narrow(std::max(operand.axes.count(), operand.axes.last_offset()) < INT32_MAX / 2),
+        is_narrow(are_narrow(operand.axes)),
         indexer(operand.axes) {}
 
   __device__ void prefetch(int64_t index, int64_t count) const {
@@ -29,30 +30,9 @@ struct Source {
   Dtype dtype;
   int bytes;
   bool is_flat;
-  bool is_narrow;  // indices and offsets fit 31 bits, also a tile past the end
+  bool is_narrow;
   Indexer indexer;
 };
-
-// Turns indices into offsets as Indexer does, but in 32 bits and a quarter of the instructions.
-// Each step along an axis adds its stride, less what the faster axes have run through.
-template <int N>
-__device__ __forceinline__ void narrow_offsets(const Indexer& indexer, uint32_t (&all)[N]) {
-  uint32_t rest[N];
-  for (int n = 0; n < N; ++n) {
-    rest[n] = all[n];
-    all[n] *= uint32_t(indexer.levels[0].stride);
-  }
-#pragma unroll 1
-  for (int i = 0; i < indexer.slowest; ++i) {
-    const Indexer::Level& level = indexer.levels[i];
-    const uint32_t multiplier = uint32_t((level.multiplier - 1) >> 32) + 1;
-    const auto carry = uint32_t(indexer.levels[i + 1].stride - level.size * level.stride);
-    for (int n = 0; n < N; ++n) {
-      rest[n] = (__umulhi(rest[n], multiplier) + rest[n]) >> level.shift;
-      all[n] += rest[n] * carry;
-    }
-  }
-}
 
 __device__ __noinline__ int64_t wide_offset(const Indexer& indexer, int64_t index) {
   return indexer.offset(index);
@@ -76,9 +56,8 @@ __device__ __forceinline__ void with_element_type(Dtype dtype, Body body) {
   body(Real{});
 }
 
-template <class Real, bool kInVectors>
+template <class Real, bool kInVectors, int kCount = kGroup<Real>>
 struct Group {
-  static constexpr int kCount = kGroup<Real>;
   static constexpr int kWordsEach = sizeof(Real) / 4;
 
   // Elements as they were loaded. Nothing touches them, so all operands are in flight together.
@@ -203,18 +182,18 @@ __global__ void __launch_bounds__(kThreads, 4)
                            const __grid_constant__ Walk walk, const __grid_constant__ Sink sink) {
   begin_pass(sink);
   TotalOf<Real> total;
-  const int64_t batch = kGroup<Real> * walk.lanes;
+  const int64_t batch = kBatch * walk.lanes;
   const int64_t end = walk.slot() < walk.slot_count ? walk.step_count : 0;
 #pragma unroll 1
   for (int64_t step = blockIdx.y * batch + walk.lane(); step < end; step += gridDim.y * batch) {
-    const Group<Real, false> group{walk.slot() * end + step, int(min(end - step, batch)),
-                                   walk.lanes};
+    const Group<Real, false, kBatch> group{walk.slot() * end + step, int(min(end - step, batch)),
+                                           walk.lanes};
     const auto x_loads = group.load(x), y_loads = group.load(y), g_loads = group.load(g);
-    Real a[kGroup<Real>], b[kGroup<Real>], weights[kGroup<Real>];
+    Real a[kBatch], b[kBatch], weights[kBatch];
     group.widen(x, x_loads, a);
     group.widen(y, y_loads, b);
     group.widen(g, g_loads, weights);
-    add_batch<Sum, Real, kGroup<Real>>(sink.reduction, total, [&](int i) {
+    add_batch<Sum, Real, kBatch>(sink.reduction, total, [&](int i) {
       return evaluate<Formula::kDifference>(a[i], b[i], weights[i] * scale, 0);
     });
   }

@@ -1,4 +1,4 @@
-// The reductions' kernels, one .cu file for each.
+// The reductions' kernels, one .cu file for each strategy.
 #pragma once
 
 #include <cuda_runtime_api.h>

@@ -47,10 +47,8 @@ void reduce_to_many(const AxisProblem& problem, const Plan& plan, TotalKind kind
   if (plan.totals > 0) merge_totals(kind, plan.merge, sink, stream());
 }
 
-int accumulator_bytes(Dtype dtype) { return dtype == Dtype::kFloat64 ? 8 : 4; }
-
 int elementwise_blocks(int64_t count, Dtype dtype, int per_multiprocessor) {
-  const int64_t groups = ceil_div(count * accumulator_bytes(dtype), kElementwiseBytes);
+  const int64_t groups = ceil_div(count * (dtype == Dtype::kFloat64 ? 8 : 4), kElementwiseBytes);
   const int64_t most = device_limits().multiprocessors * per_multiprocessor;
   return static_cast<int>(std::min(groups, plan_overrides("reduce").value_or("blocks", most)));
 }
@@ -93,8 +91,7 @@ class CudaBackend final : public Backend {
   }
 
   bool sum_differences(const MapProblem& terms, const AxisProblem& layout) const override {
-    const int batch = kElementwiseBytes / kThreads / accumulator_bytes(terms.x.dtype);
-    const Plan plan = plan_elementwise(layout, batch, device_limits(), plan_overrides("reduce"));
+    const Plan plan = plan_elementwise(layout, device_limits(), plan_overrides("reduce"));
     reduce_to_many(
         layout, plan, total_kind(layout.reduction, terms.x.dtype),
         [&](const Sink& sink) { reduce::sum_differences(terms, plan.pass, sink, stream()); });

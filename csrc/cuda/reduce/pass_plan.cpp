@@ -46,7 +46,7 @@ Pass PassPlanner::along_steps(const Axes& slots, const Axes& steps) const {
   while (pass.lanes < (is_long ? kThreads : kernel_.most_threads) && pass.lanes < batches) {
     // More lanes fill the GPU, or, while each still has much to do, shorten its last wave.
     const bool has_much = 4 * pass.lanes <= batches && pass.lanes < kThreads;
-    if (count * pass.lanes >= (has_much ? 8 : 1) * full) break;
+    if (count * pass.lanes > (has_much ? 8 * full : full / 2)) break;
     pass.lanes *= 2;
   }
   pass.lanes = std::max(ceil_power(overrides_.value_or("lanes", pass.lanes), kernel_.most_threads),
@@ -70,15 +70,17 @@ Pass PassPlanner::along_steps(const Axes& slots, const Axes& steps) const {
 Pass PassPlanner::across_slots(const Axes& slots, const Axes& steps) const {
   Pass pass{.slots = slots, .steps = steps};
   const int64_t count = slots.count(), batches = ceil_div(steps.count(), kernel_.batch);
-  const bool is_large =
-      kernel_.may_split && count * steps.count() * kernel_.step_bytes > kLargeBytes;
+  const int64_t bytes = count * steps.count() * kernel_.step_bytes;
+  const bool is_large = kernel_.may_split && bytes > kLargeBytes;
   // Narrower blocks are more, and need fewer splits; but they read shorter stretches of memory.
-  const int narrowest = (is_large ? 256 : 32) / kernel_.slot_bytes;
+  int narrowest = (is_large ? 256 : 32) / kernel_.slot_bytes;
+  if (is_large && bytes <= kStreamedBytes) narrowest = kWarpSize;
   const int64_t wanted = int64_t{limits_.multiprocessors} * (is_large ? 8 * kernel_.resident : 2);
   int width = ceil_power(count, kThreads);
-  while (width > narrowest && ceil_div(count, width) < wanted &&
-         kThreads / width * (is_large ? 8 : 1) < batches) {
-    width /= 2;
+  for (; width > narrowest && ceil_div(count, width) < wanted; width /= 2) {
+    // Once there are blocks for every multiprocessor, a thread should keep several batches.
+    const int fewest_batches = is_large && ceil_div(count, width) >= wanted / 16 ? 8 : 1;
+    if (batches <= kThreads / width * fewest_batches) break;
   }
   width = ceil_power(overrides_.value_or("slots", width), kThreads);
   pass.slots_per_block = static_cast<int>(ceil_div(count, ceil_div(count, width)));
@@ -89,7 +91,9 @@ Pass PassPlanner::across_slots(const Axes& slots, const Axes& steps) const {
   }
   pass.lanes = static_cast<int>(std::clamp<int64_t>(overrides_.value_or("lanes", batches), 1,
                                                     kernel_.most_threads / pass.slots_per_block));
-  pass.splits = splits(pass, kernel_.may_split && batches > 3 * pass.lanes, is_large ? 4 : 1);
+  const bool are_few = 2 * pass.blocks() < int64_t{limits_.multiprocessors} * kernel_.resident;
+  pass.splits =
+      splits(pass, kernel_.may_split && are_few && batches > 3 * pass.lanes, is_large ? 4 : 1);
   return pass;
 }
 
@@ -100,6 +104,39 @@ Pass PassPlanner::nearest(const Axes& slots, const Axes& steps) const {
                                                         : across_slots(slots, steps);
 }
 
+// A multiprocessor can draw only a tenth more than its share, so the busiest one sets the pace.
+double PassPlanner::pace(const Pass& pass, int64_t splits) const {
+  const int64_t blocks = pass.blocks() * splits,
+                busiest = ceil_div(blocks, limits_.multiprocessors);
+  const auto ratio = [](int64_t a, int64_t b) {
+    return static_cast<double>(a) / static_cast<double>(b);
+  };
+  const double balance = ratio(blocks, busiest * limits_.multiprocessors);
+  constexpr double kByBlocks[] = {0.7, 0.93, 1, 0.99, 0.5};  // of that one; a fifth has to wait
+  // A second pass costs 1 µs, and the writing and reading of the totals.
+  const double merged = splits > 1 ? 0.96 / (1 + ratio(8 * splits, pass.steps.count())) : 1;
+  return std::min(1.1 * balance, 1.0) * kByBlocks[std::min<int64_t>(busiest, 5) - 1] * merged;
+}
+
+int PassPlanner::even_splits(const Pass& pass) const {
+  int64_t best = 1;
+  for (int64_t each = 1; each <= kernel_.resident; ++each) {
+    const int64_t splits = std::max<int64_t>(each * limits_.multiprocessors / pass.blocks(), 1);
+    if (pace(pass, splits) > pace(pass, best)) best = splits;
+  }
+  return allowed_splits(pass, best);
+}
+
+int PassPlanner::allowed_splits(const Pass& pass, int64_t wanted) const {
+  return static_cast<int>(
+      std::clamp<int64_t>(overrides_.value_or("splits", wanted), 1,
+                          std::min<int64_t>(batches_of_lane(pass), kMostSplits)));
+}
+
+int64_t PassPlanner::batches_of_lane(const Pass& pass) const {
+  return ceil_div(pass.steps.count(), int64_t{kernel_.batch} * pass.lanes);
+}
+
 // The fewest that fill whole waves of blocks to four fifths, and leave each thread some batches.
 int PassPlanner::splits(const Pass& pass, bool is_long, int fewest_batches) const {
   const int64_t wave = int64_t{limits_.multiprocessors} * kernel_.resident, blocks = pass.blocks();
@@ -108,11 +145,9 @@ int PassPlanner::splits(const Pass& pass, bool is_long, int fewest_batches) cons
     splits = std::max<int64_t>(waves * wave / blocks, 1);
     if (5 * splits * blocks >= 4 * round_up(splits * blocks, wave)) break;
   }
-  const int64_t most = ceil_div(pass.steps.count(), int64_t{kernel_.batch} * pass.lanes);
   // Blocks that nearly fill the GPU as they are gain little, and so are split only if very long.
-  splits = std::min(splits, most / (5 * blocks >= 3 * wave ? 8 : fewest_batches));
-  return static_cast<int>(std::clamp<int64_t>(overrides_.value_or("splits", splits), 1,
-                                              std::min<int64_t>(most, kMostSplits)));
+  const int64_t most = batches_of_lane(pass) / (5 * blocks >= 3 * wave ? 8 : fewest_batches);
+  return allowed_splits(pass, std::min(splits, most));
 }
 
 Pass plan_merge(const Axes& slots, const Axes& steps, const DeviceLimits& limits) {

@@ -12,6 +12,7 @@ using namespace seqfuse::reduce;  // NOLINT(google-build-using-namespace)
 constexpr int kBatch = 4;  // the words, or totals, that a thread has in flight
 constexpr int kThreads = 256;
 constexpr int kMostThreads = 1024;
+constexpr int64_t kStreamedBytes = int64_t{48} << 20;  // more does not stay in the L2 cache
 
 // Each slot gathers all steps. `lanes` threads of a block share a slot's steps, and so do `splits`
 // blocks, whose totals meet in a cluster or else in a second pass.
@@ -49,9 +50,16 @@ class PassPlanner {
   Pass across_slots(const Axes& slots, const Axes& steps) const;
   // Whichever of the two reads elements that lie closer together.
   Pass nearest(const Axes& slots, const Axes& steps) const;
-  int splits(const Pass& pass, bool is_long, int fewest_batches) const;
+  // For blocks that are slow to start and to end: the splits that give the best `pace`.
+  int even_splits(const Pass& pass) const;
+  // An estimate of the share of memory's speed that such blocks reach.
+  double pace(const Pass& pass, int64_t splits) const;
 
  private:
+  int64_t batches_of_lane(const Pass& pass) const;
+  int allowed_splits(const Pass& pass, int64_t wanted) const;
+  int splits(const Pass& pass, bool is_long, int fewest_batches) const;
+
   const DeviceLimits& limits_;
   const PlanOverrides& overrides_;
   PassKernel kernel_;

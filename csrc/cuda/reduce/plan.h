@@ -7,7 +7,8 @@
 
 namespace seqfuse::cuda::reduce {
 
-constexpr int kWordBytes = 16;      // the widest load
+constexpr int kWordBytes = 16;  // the widest load
+constexpr int kLineBytes = 128;
 constexpr int kTeeth = 16;          // the single elements that a thread has in flight
 constexpr int kLooseElements = 16;  // around the whole words of a run, at most
 constexpr int kFewestRaggedLanes = 8;
@@ -16,31 +17,29 @@ constexpr int kSlabBytes = 32 * 1024;
 
 enum class Strategy : uint8_t {
   kRows,     // the fastest axis is reduced: a slot is one result, and a step one word
-  kColumns,  // the fastest axis is kept: a slot is one word of results, and a step one row
+  kColumns,  // 16 bits, and the fastest axis is kept: a slot is one word of results, and a step one
+             // row
   kStrided,  // any layout: a slot is one result, and a step a comb of kTeeth elements
   kSlabs,    // a dense (A, R, C) with a small R·C, staged through shared memory
   kThin,     // one short reduced axis
-  kBands,    // the fastest axis is kept, in rows of any alignment, staged through shared memory
+  kBands,  // narrow rows that follow each other, staged through shared memory: a slot is one result
 };
 
 struct Slabs {
   int64_t count = 0;          // A
   int rows = 0, columns = 0;  // R and C
-  int per_block = 0, threads = 0;
+  int per_block = 0;
   int lanes = 1;  // that share a result
   // Slab a is read from row (a * skew / 128 * skew_rows) & skew_mask on, against bank conflicts.
   int skew = 0, skew_rows = 0, skew_mask = 0;
 };
 
-// Matrices of `rows` × `columns`, each cut into bands as wide as a block's slots.
-struct Bands {
-  int64_t rows, columns;
-  int64_t stride_bytes;
-  unsigned per_matrix;
-  int tile_rows;
-  // Of a staged row: the stride if rows adjoin, or else the same modulo a word, with a word to
-  // spare.
-  int pitch_bytes;
+// Results come in runs, and a block has `per_block` of one run.
+struct Columns {
+  int64_t run;
+  int per_block;
+  unsigned blocks_per_run;
+  bool is_ragged;  // rows are not whole words, so a block has a word more than its results fill
 };
 
 // The elements of one strided step, evenly spaced along the fastest or the slowest reduced axis.
@@ -51,6 +50,7 @@ struct Comb {
   int64_t longer;
   int teeth;
   bool is_on_slowest;
+  bool has_pairs;    // a slot is two neighbouring results, whose 16-bit elements are loaded as one
   bool reads_lines;  // the input is dense, so memory is asked for more than one load needs
 };
 
@@ -58,19 +58,26 @@ struct Plan {
   Strategy strategy;
   Pass pass = {};          // of all but slabs and thin
   bool is_ragged = false;  // of rows: a slot has one run, of any alignment and length
+  bool has_many = false;   // of thin: a thread takes twice the results, of 16-bit elements
+  Columns columns = {};
   Comb comb = {};
   Slabs slabs = {};
-  Bands bands = {};
+  int band_rows = 0;
   int64_t totals = 0;  // that each split writes; 0 if there is no second pass
   Pass merge = {};     // over those totals
 };
+
+// Whether indices and offsets fit 31 bits, also a little past the end.
+inline bool are_narrow(const Axes& axes) {
+  return axes.count() < INT32_MAX / 2 && axes.last_offset() < INT32_MAX / 2;
+}
 
 // A forced strategy that cannot take the problem leaves the choice to the planner.
 Plan make_plan(const AxisProblem& problem, const DeviceLimits& limits,
                const PlanOverrides& overrides);
 
-// For a kernel whose step is one element, of which a thread takes `batch` at once.
-Plan plan_elementwise(const AxisProblem& problem, int batch, const DeviceLimits& limits,
+// For a kernel whose step is one element.
+Plan plan_elementwise(const AxisProblem& problem, const DeviceLimits& limits,
                       const PlanOverrides& overrides);
 
 std::string describe(const AxisProblem& problem, const Plan& plan);

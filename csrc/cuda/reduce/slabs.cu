@@ -17,8 +17,10 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 4 : 6)
   const int count = int(min(int64_t{slabs.per_block}, slabs.count - first_slab));
   const unsigned row_bytes = slabs.columns * sizeof(T), slab_bytes = slabs.rows * row_bytes;
   const char* from = input.begin + first_slab * slab_bytes;
-  stage_run(from, count * slab_bytes, input, threadIdx.x, blockDim.x);
-  await_tile();
+  stage_run(tile_for(from), from, count * slab_bytes, input, threadIdx.x, blockDim.x);
+  __pipeline_commit();
+  __pipeline_wait_prior(0);
+  __syncthreads();
 
   const int lane_bits = __ffs(slabs.lanes) - 1, lane = threadIdx.x & (slabs.lanes - 1);
   const int own_rows = (slabs.rows - lane + slabs.lanes - 1) >> lane_bits;
@@ -55,8 +57,7 @@ void reduce_slabs(const AxisProblem& problem, const Plan& plan, const Sink& sink
   const auto by_columns = uint32_t(ceil_div(int64_t{1} << 31, slabs.columns));
   with_dtype(problem.dtype, [&]<class T>() {
     const size_t tile = slabs.per_block * slabs.rows * slabs.columns * sizeof(T);
-    launch_dependent(slabs_kernel<T>,
-                     {blocks, unsigned(slabs.threads), tile + 2 * kWordBytes, stream},
+    launch_dependent(slabs_kernel<T>, {blocks, kThreads, size_t(tile_room(tile)), stream},
                      span_of(problem), slabs, by_columns, sink);
   });
 }

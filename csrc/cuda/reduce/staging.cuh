@@ -4,48 +4,53 @@
 
 #include <cuda_pipeline_primitives.h>
 
+#include "core/integer.h"
 #include "cuda/reduce/words.cuh"
 
 namespace seqfuse::cuda::reduce {
 
-// Where the byte at `from` is staged. Both places are aligned alike.
-__device__ __forceinline__ char* tile_for(const char* from) {
-  extern __shared__ uint4 tile[];
-  return reinterpret_cast<char*>(tile) + misalignment(from);
+// The shared memory for the lines that cover `bytes` bytes.
+constexpr int tile_room(size_t bytes) { return int(round_up(bytes, kLineBytes)) + kLineBytes; }
+
+__device__ __forceinline__ int place_in_line(const char* at) {
+  return int(reinterpret_cast<uintptr_t>(at) % kLineBytes);
 }
 
-// Starts to copy an aligned word. Only the input's first and last can reach outside it.
-__device__ __forceinline__ void stage_word(char* to, const char* from, const Span& input) {
-  if (input.holds(from, kWordBytes)) return __pipeline_memcpy_async(to, from, kWordBytes);
-  *reinterpret_cast<uint4*>(to) = load_edge(from, input);
+// Where the byte at `from` is staged, in the tile `offset` bytes into shared memory. Both places
+// are aligned alike.
+__device__ __forceinline__ char* tile_for(const char* from, int offset = 0) {
+  extern __shared__ __align__(kLineBytes) char tiles[];
+  return tiles + offset + place_in_line(from);
 }
 
-// The same for the words that cover `bytes` bytes, shared among `threads` threads.
-__device__ __forceinline__ void stage_run(const char* from, int bytes, const Span& input,
+// Starts to copy the aligned words that cover a run of bytes, which `threads` threads share. Each
+// whole warp takes whole lines: these copies bypass L1, so a line cut in two is asked for twice.
+__device__ __forceinline__ void stage_run(char* to, const char* from, int bytes, const Span& input,
                                           int thread, int threads) {
-  char* to = tile_for(from);
+  const int copiers = threads / kWarpSize * kWarpSize;
+  if (thread >= copiers) return;
+  const auto for_each_word = [&](auto copy) {
 #pragma unroll 1
-  for (int at = thread * kWordBytes - misalignment(from); at < bytes; at += threads * kWordBytes) {
-    stage_word(to + at, from + at, input);
-  }
-}
-
-// The whole block calls it.
-__device__ __forceinline__ void await_tile() {
-  __pipeline_commit();
-  __pipeline_wait_prior(0);
-  __syncthreads();
+    for (int at = thread * kWordBytes - place_in_line(from); at < bytes;
+         at += copiers * kWordBytes) {
+      if (at > -kWordBytes) copy(at);
+    }
+  };
+  const auto copy_whole = [&](int at) { __pipeline_memcpy_async(to + at, from + at, kWordBytes); };
+  if (input.holds(from - kWordBytes, bytes + 2 * kWordBytes)) return for_each_word(copy_whole);
+  // Only the input's first and last word reach outside it.
+  for_each_word([&](int at) {
+    if (input.holds(from + at, kWordBytes)) return copy_whole(at);
+    *reinterpret_cast<uint4*>(to + at) = load_edge(from + at, input);
+  });
 }
 
 template <class Reducer, class T, int N, class Next>
 __device__ __forceinline__ void fold_next(Accumulator<T>& partial, Next& next) {
   T elements[N];
   for (T& element : elements) element = next();
-  auto folded = Reducer::term(Accumulator<T>(elements[0]));
-  for (int i = 1; i < N; ++i) {
-    folded = Reducer::join(folded, Reducer::term(Accumulator<T>(elements[i])));
-  }
-  partial = Reducer::join(partial, folded);
+  const auto element = [&](int i) { return Accumulator<T>(elements[i]); };
+  partial = Reducer::join(partial, partial_of<Reducer, T, N>(element));
 }
 
 // Adds the `count` elements that calls of `next` give. A copy of it gives the same ones again.
@@ -70,12 +75,6 @@ __device__ __forceinline__ void add_staged(const Reduction& how, TotalFor<T>& to
 #pragma unroll 1
     for (int i = 0; i < size; ++i) total.template add<Reducer>(Accumulator<T>(again()));
   }
-}
-
-inline Span span_of(const AxisProblem& problem) {
-  const auto* begin = static_cast<const char*>(problem.input);
-  const int64_t elements = problem.kept.last_offset() + problem.reduced.last_offset() + 1;
-  return {begin, begin + elements * seqfuse::size_of(problem.dtype)};
 }
 
 }  // namespace seqfuse::cuda::reduce

@@ -1,17 +1,21 @@
-// Reduces element by element: columns that are not whole words, inputs without a contiguous axis,
-// norms of untuned orders, and the totals of a first pass.
+// Reduces element by element: most columns, inputs without a contiguous axis, norms of untuned
+// orders, and the totals of a first pass.
 #include "cuda/common/ptx_lines.cuh"
 #include "cuda/reduce/walk.cuh"
 
 namespace seqfuse::cuda::reduce {
 namespace {
 
-template <class T>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 4 : 6)
+// A slot is kEach results.
+template <class T, int kEach>
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 3
+                                            : kEach == 2   ? 5
+                                                           : 6)
     strided_kernel(const T* input, const Comb comb, const __grid_constant__ Walk walk,
                    const __grid_constant__ Sink sink) {
   begin_pass(sink);
-  TotalFor<T> total;
+  using Load = Packed<T, kEach>;
+  TotalFor<T> totals[kEach];
   if (walk.slot() < walk.slot_count) {
     const T* base = input + walk.slots.offset(walk.slot());
     walk.for_each_batch<1>(
@@ -19,21 +23,31 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 4 : 6)
           const int count =
               comb.teeth + ((comb.is_on_slowest ? index : step[0].position) < comb.longer);
           const T* at = base + step[0].offset;
-          Packed<T> loads[kTeeth] = {};
+          Load loads[kTeeth] = {};
           const auto load = [&](auto one) {
             for (int i = 0; i < kTeeth; ++i, at = step_by(at, comb.spacing_bytes)) one(i);
           };
           if (!comb.reads_lines) {
-            load([&](int i) { loads[i] = Packed<T>::load(i < count, at); });
+            load([&](int i) { loads[i] = Load::load(i < count, at); });
           } else if (__all_sync(__activemask(), count == kTeeth)) {  // spares the predicates
-            load([&](int i) { load_with_lines_if<sizeof(T)>(true, loads[i].words, at); });
+            load([&](int i) { load_with_lines_if<Load::kBytes>(true, loads[i].words, at); });
           } else {
-            load([&](int i) { load_with_lines_if<sizeof(T)>(i < count, loads[i].words, at); });
+            load([&](int i) { load_with_lines_if<Load::kBytes>(i < count, loads[i].words, at); });
           }
-          add_loads(sink.reduction, total, loads);
+          with_reducer(sink.reduction.fold, [&](auto reducer) {
+#pragma unroll
+            for (int e = 0; e < kEach; ++e) {
+              add_batch<decltype(reducer), T, kTeeth>(sink.reduction, totals[e],
+                                                      [&](int i) { return loads[i].get(e); });
+            }
+          });
         });
   }
-  walk.conclude<kThreads>(sink, total);
+  walk.conclude<kThreads>(sink, totals[0], kEach, 0);
+  if constexpr (kEach == 2) {
+    __syncthreads();  // for the shared memory of the merge
+    walk.conclude<kThreads>(sink, totals[1], kEach, 1);
+  }
 }
 
 template <class Total>
@@ -85,8 +99,9 @@ void reduce_strided(const AxisProblem& problem, const Plan& plan, const Sink& si
                             sink);
   }
   with_dtype(problem.dtype, [&]<class T>() {
-    launch_dependent(strided_kernel<T>, how, static_cast<const T*>(problem.input), plan.comb,
-                     Walk(plan.pass), sink);
+    constexpr int kPair = sizeof(T) == 2 ? 2 : 1;
+    launch_dependent(plan.comb.has_pairs ? strided_kernel<T, kPair> : strided_kernel<T, 1>, how,
+                     static_cast<const T*>(problem.input), plan.comb, Walk(plan.pass), sink);
   });
 }
 

@@ -1,12 +1,11 @@
 // Reduces one short axis, of any stride. There is so little to each result that a thread takes
 // several, and finishes them from their partials.
 #include "core/integer.h"
+#include "cuda/reduce/narrow_offsets.cuh"
 #include "cuda/reduce/totals.cuh"
 
 namespace seqfuse::cuda::reduce {
 namespace {
-
-constexpr int kResults = 4;  // of a thread
 
 struct Thin {
   int64_t results;
@@ -35,12 +34,12 @@ __device__ __noinline__ void conclude_slowly(const T* input, const Thin& thin, c
   store_result(sink, sink.placed.offset(index), total);
 }
 
-template <class Reducer, class T>
+template <class Reducer, class T, int kResults>
 __device__ __forceinline__ void fold_rows(const Thin& thin, const Reduction& how,
                                           const T* (&at)[kResults],
                                           Accumulator<T> (&partials)[kResults],
                                           bool (&is_accepted)[kResults]) {
-  constexpr int kRows = sizeof(T) == 8 ? 4 : 8;  // in flight
+  constexpr int kRows = kResults > 4 ? 3 : sizeof(T) == 8 ? 4 : 8;  // in flight
   bool has_value[kResults] = {};
 #pragma unroll 1
   for (int left = thin.rows; left > 0; left -= kRows) {
@@ -69,7 +68,8 @@ __device__ __forceinline__ void fold_rows(const Thin& thin, const Reduction& how
   }
 }
 
-template <class T>
+// A thread takes kResults results.
+template <class T, int kResults>
 __global__ void __launch_bounds__(kThreads, 4)
     thin_kernel(const T* input, const __grid_constant__ Thin thin,
                 const __grid_constant__ Sink sink) {
@@ -79,11 +79,19 @@ __global__ void __launch_bounds__(kThreads, 4)
   const int64_t first = int64_t(blockIdx.x) * kResults * kThreads + threadIdx.x;
   const int left = int(min(thin.results - first, int64_t{kResults * kThreads}));
   if (left <= 0) return;
-  Location where[kResults];
-  for (int i = 0; i < kResults; ++i) where[i].position = first + min(i * kThreads, left - 1);
-  thin.kept.locate(where);
+  const auto index = [&](int i) { return first + min(i * kThreads, left - 1); };
   const T* at[kResults];
-  for (int i = 0; i < kResults; ++i) at[i] = input + where[i].offset;
+  if constexpr (kResults > 4) {
+    uint32_t offsets[kResults];
+    for (int i = 0; i < kResults; ++i) offsets[i] = uint32_t(index(i));
+    narrow_offsets(thin.kept, offsets);
+    for (int i = 0; i < kResults; ++i) at[i] = input + offsets[i];
+  } else {
+    Location where[kResults];
+    for (int i = 0; i < kResults; ++i) where[i].position = index(i);
+    thin.kept.locate(where);
+    for (int i = 0; i < kResults; ++i) at[i] = input + where[i].offset;
+  }
 
   Real partials[kResults] = {};
   bool is_accepted[kResults];
@@ -113,17 +121,20 @@ __global__ void __launch_bounds__(kThreads, 4)
 
 }  // namespace
 
-void reduce_thin(const AxisProblem& problem, const Plan& /*plan*/, const Sink& sink,
+void reduce_thin(const AxisProblem& problem, const Plan& plan, const Sink& sink,
                  cudaStream_t stream) {
   const Dtype accumulator = problem.dtype == Dtype::kFloat64 ? Dtype::kFloat64 : Dtype::kFloat32;
   const Axis reduced = problem.reduced[0];
   const Thin thin{
       problem.kept.count(), reduced.stride * seqfuse::size_of(problem.dtype), int(reduced.size),
       problem.result.dtype == accumulator && problem.placed.is_contiguous(), Indexer(problem.kept)};
-  const unsigned blocks = grid_size(ceil_div(thin.results, kResults * kThreads));
   with_dtype(problem.dtype, [&]<class T>() {
-    launch_dependent(thin_kernel<T>, {blocks, kThreads, 0, stream},
-                     static_cast<const T*>(problem.input), thin, sink);
+    constexpr int kFew = 4, kMany = sizeof(T) == 2 ? 8 : kFew;
+    const unsigned blocks =
+        grid_size(ceil_div(thin.results, (plan.has_many ? kMany : kFew) * kThreads));
+    launch_dependent(plan.has_many ? thin_kernel<T, kMany> : thin_kernel<T, kFew>,
+                     {blocks, kThreads, 0, stream}, static_cast<const T*>(problem.input), thin,
+                     sink);
   });
 }
 

@@ -20,13 +20,20 @@ __device__ __forceinline__ bool accepts(const Reduction& how, Accumulator<T> par
          (kIsInRange || Reducer::template trusts<Accumulator<T>>(partial));
 }
 
-// Adds element(0) to element(N - 1), which were stored as T, to `total`.
+// Folds element(0) to element(N - 1), which were stored as T.
 template <class Reducer, class T, int N, class Element>
-__device__ __forceinline__ void add_batch(const Reduction& how, TotalFor<T>& total,
-                                          Element element) {
+__device__ __forceinline__ Accumulator<T> partial_of(Element element) {
   Accumulator<T> partial = Reducer::term(element(0));
 #pragma unroll
   for (int i = 1; i < N; ++i) partial = Reducer::join(partial, Reducer::term(element(i)));
+  return partial;
+}
+
+// Adds them to `total`.
+template <class Reducer, class T, int N, class Element>
+__device__ __forceinline__ void add_batch(const Reduction& how, TotalFor<T>& total,
+                                          Element element) {
+  const Accumulator<T> partial = partial_of<Reducer, T, N>(element);
   if (accepts<Reducer, T>(how, partial)) {
     total.medium = Reducer::join(total.medium, double(partial));
   } else {

@@ -39,15 +39,16 @@ struct Walk {
     }
   }
 
-  // Merges the lanes' totals, and delivers the slot's.
+  // Merges the lanes' totals, and delivers the slot's: the `own` one, if it has `each` of them.
   template <int kBlockThreads, class Total>
-  __device__ __forceinline__ void conclude(const Sink& sink, Total total) const {
+  __device__ __forceinline__ void conclude(const Sink& sink, Total total, int each = 1,
+                                           int own = 0) const {
     if (lanes_are_adjacent) {
       merge_along_x(sink.reduction, total);
     } else {
       merge_along_y<kBlockThreads>(sink.reduction, total);
     }
-    if (lane() == 0 && slot() < slot_count) deliver(sink, blockIdx.y, slot(), total);
+    if (lane() == 0 && slot() < slot_count) deliver(sink, blockIdx.y, slot() * each + own, total);
   }
 
   int64_t slot_count, step_count;

@@ -20,6 +20,12 @@ struct Span {
   }
 };
 
+inline Span span_of(const AxisProblem& problem) {
+  const auto* begin = static_cast<const char*>(problem.input);
+  const int64_t elements = problem.kept.last_offset() + problem.reduced.last_offset() + 1;
+  return {begin, begin + elements * seqfuse::size_of(problem.dtype)};
+}
+
 __device__ __forceinline__ int misalignment(const void* at) {
   return int(reinterpret_cast<uintptr_t>(at) % kWordBytes);
 }
