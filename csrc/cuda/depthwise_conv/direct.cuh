@@ -9,10 +9,11 @@
 
 namespace seqfuse::cuda::depthwise_conv {
 
-// A job with the divisors that find a window and a tap.
+// A job with the divisors that find a pixel and a tap.
 struct DirectJob : Job {
   int64_t windows;  // of one channel, in all samples
-  Divisor by_multiplier, by_kernel_width, by_output_width, by_output_height;
+  Divisor by_multiplier, by_kernel_width, by_output_width, by_output_height, by_input_width,
+      by_input_height;
 
   explicit DirectJob(const Job& job)
       : Job(job),
@@ -20,7 +21,9 @@ struct DirectJob : Job {
         by_multiplier(problem.multiplier),
         by_kernel_width(problem.columns.kernel),
         by_output_width(problem.columns.output),
-        by_output_height(problem.rows.output) {}
+        by_output_height(problem.rows.output),
+        by_input_width(problem.columns.input),
+        by_input_height(problem.rows.input) {}
 };
 
 // The terms of a result along one axis: `count` pairs of a datum and a weight.

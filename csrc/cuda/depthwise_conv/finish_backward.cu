@@ -32,21 +32,30 @@ __device__ Real sum_across(Real value, int width, Real (&shared)[kMaxWarps][kWar
   return sum;
 }
 
-// The block writes the input's gradient again in each channel that a lane suspects. A neighbouring
-// block may write the same values.
+// Whether a window beyond the first or the last could hold this input element.
+__device__ bool is_near_edge(const Window& axis, int64_t element) {
+  return element <= axis.position(-1, axis.kernel - 1) || element >= axis.position(axis.output, 0);
+}
+
+// The block writes the input's gradient again near the edges of each channel that a lane suspects.
+// A neighbouring block may write the same values.
 template <class T>
 __device__ void mend_input_gradient(const DirectJob& job, int64_t output_channel, bool is_suspect) {
   const WindowProblem& problem = job.problem;
   const int64_t mine = job.by_multiplier.divide(output_channel);
-  const int64_t height = problem.rows.input, width = problem.columns.input;
+  const int64_t inputs = problem.batch * problem.rows.input * problem.columns.input;
 #pragma unroll 1
   while (const unsigned suspects = __ballot_sync(kAllLanes, is_suspect)) {
     const int64_t channel = __shfl_sync(kAllLanes, mine, __ffs(suspects) - 1);
     is_suspect &= mine != channel;
 #pragma unroll 1
-    for (int64_t i = threadIdx.x; i < problem.batch * height * width; i += blockDim.x) {
-      write_input_gradient<T, int64_t>(
-          job, {i / width / height, channel, i / width % height, i % width});
+    for (int64_t i = threadIdx.x; i < inputs; i += blockDim.x) {
+      Pixel at{i, channel};
+      at.column = job.by_input_width.take_digit(at.sample);
+      at.row = job.by_input_height.take_digit(at.sample);
+      if (is_near_edge(problem.rows, at.row) || is_near_edge(problem.columns, at.column)) {
+        write_input_gradient<T, int64_t>(job, at);
+      }
     }
   }
 }
@@ -90,15 +99,17 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2)
 
 }  // namespace
 
-void finish_backward(const Job& job, cudaStream_t stream) {
+void finish_backward(const Job& given, cudaStream_t stream) {
+  const DirectJob job(given);
   const WindowProblem& problem = job.problem;
   const int64_t count = problem.output_channels() * (problem.taps() + 1);
-  const int64_t workers = ceil_div(job.plan.sum_parts, kAtOnce);
+  // Spare workers cost a large problem little, and keep its mending short.
+  const int64_t workers = std::max(ceil_div(job.plan.sum_parts, kAtOnce), job.windows / 4096);
   const int width = workers > kMaxWarps ? kLeastWidth : kWarpSize;
   const int64_t warps = std::clamp<int64_t>(ceil_div(workers * width, kWarpSize), 2, kMaxWarps);
   const Launch how{unsigned(ceil_div(count, width)), unsigned(warps * kWarpSize), 0, stream};
   with_dtype(problem.dtype, [&]<class T>() {
-    launch_dependent(finish_kernel<T>, how, DirectJob(job), Divisor(problem.taps() + 1), width);
+    launch_dependent(finish_kernel<T>, how, job, Divisor(problem.taps() + 1), width);
   });
 }
 

@@ -34,17 +34,19 @@ Plan plan_general(const Request& request) {
 }
 
 // Whether the direct kernels beat `rival`. They spend more on each product, but less on getting
-// started, and backward they save one launch or two. The limits are fitted to 900 cases on an H100.
-bool is_small(const Request& request, Strategy rival) {
+// started, and backward they save one launch or two. The limits are fitted to timings on an H100.
+bool is_small(const Request& request, const Plan& direct, Strategy rival) {
   const WindowProblem& problem = request.problem;
   const auto share = [&](const ImageStrides& strides) {  // of a multiprocessor
-    return static_cast<double>(problem.batch * strides.sample) / request.device.multiprocessors;
+    return static_cast<double>(problem.batch) * static_cast<double>(strides.sample) /
+           request.device.multiprocessors;
   };
   const double inputs = share(problem.input_strides()), outputs = share(problem.output_strides());
-  const auto taps = static_cast<double>(problem.taps()), products = outputs * taps;
-  if (request.pass == Pass::kForward) return products + 2 * outputs <= 11'500;
-  if (rival == Strategy::kGeneral || problem.multiplier > 1) return products + 8 * inputs <= 29'000;
-  return products + 8 * inputs <= (rival == Strategy::kRolling ? 7'000 : 14'000 + 100 * taps);
+  const double products = outputs * static_cast<double>(problem.taps());
+  if (request.pass == Pass::kForward) return products + 4 * outputs <= 9'500;
+  double limit = problem.columns.stride > 1 ? 28'500 : 19'000;
+  if (rival == Strategy::kRolling && problem.multiplier == 1) limit /= 2;
+  return products * (direct.sum_parts > 0 ? 2 : 1) + 8 * inputs <= limit;
 }
 
 // The share of the best speed that blocks reach when each takes `bytes` of every pixel. Blocks
@@ -135,12 +137,11 @@ Plan make_plan(const Request& request) {
   if (request.overrides.allows("matrix")) plan = plan_matrix(request);
   if (!plan && request.overrides.allows("lines")) plan = plan_lines(request);
   if (!plan && request.overrides.allows("rolling")) plan = plan_rolling(request);
-  const Strategy rival = plan ? plan->strategy : Strategy::kGeneral;
-  if (request.overrides.strategy.empty() ? is_small(request, rival)
-                                         : request.overrides.allows("direct")) {
-    if (const std::optional<Plan> direct = plan_direct(request)) return *direct;
-  }
-  return plan ? *plan : plan_general(request);
+  if (!plan) plan = plan_general(request);
+  const std::optional<Plan> direct =
+      request.overrides.allows("direct") ? plan_direct(request) : std::nullopt;
+  const bool is_forced = !request.overrides.strategy.empty();
+  return direct && (is_forced || is_small(request, *direct, plan->strategy)) ? *direct : *plan;
 }
 
 std::string Plan::describe() const {
