@@ -16,9 +16,11 @@ inline namespace SEQFUSE_ISA {
 constexpr int kBundle = 4;
 
 // The planes of a work item. Vector v has `lanes[v]` neighbouring channels of one sample, or none.
+// A complete bundle is fastest, so with the channels last, a sample's last vector is filled up with
+// `repeated[v]` channels of the one before.
 struct Bundle {
   int64_t sample[kBundle], channel[kBundle];
-  int lanes[kBundle];
+  int lanes[kBundle], repeated[kBundle];
 
   static int64_t count(const WindowProblem& problem, int width) {
     return ceil_div(problem.batch * ceil_div(problem.channels, width), kBundle);
@@ -33,6 +35,9 @@ struct Bundle {
       channel[v] = exists ? vector % groups * width : 0;
       lanes[v] =
           exists ? static_cast<int>(std::min<int64_t>(width, problem.channels - channel[v])) : 0;
+      repeated[v] = problem.input_channels_last && v > 0 && channel[v] > 0 ? width - lanes[v] : 0;
+      channel[v] -= repeated[v];
+      lanes[v] += repeated[v];
     }
   }
 };

@@ -89,8 +89,8 @@ class Worker {
                 View<const T> sources, const TilePixel<Real>* bias) {
     constexpr int kChains = kIsa == Isa::kAvx512 ? 16 : 8;  // as many as the registers hold
     for (int v = 0; v < kBundle; ++v) {
-      const Vec<Real>* line = table_.line(bundle.channel[v], copy);
-      for (TilePixel<Real>& tap : taps_) tap.vectors[v] = *line++;
+      int64_t number = 0;
+      for (TilePixel<Real>& tap : taps_) tap.vectors[v] = load(table_.at(bundle.channel[v], copy, number++));
     }
     const auto slice = [&]<int kVectors>(int v, const PlaneView<T, Real, kVectors>& result,
                                          const PlaneView<const T, Real, kVectors>& source) {
@@ -115,8 +115,12 @@ class Worker {
     };
     for_each_slice<Real>(bundle, !in_place_, slice, inputs, gradients);
     for (int v = 0; v < kBundle && bundle.lanes[v] > 0; ++v) {
-      Vec<Real>* line = sums.line(bundle.channel[v], copy);
-      for (const TilePixel<Real>& tap : taps_) *line++ += tap.vectors[v];
+      const auto is_new = iota<IntegerLike<Real>>() >= bundle.repeated[v];
+      int64_t number = 0;
+      for (const TilePixel<Real>& tap : taps_) {
+        Real* totals = sums.at(bundle.channel[v], copy, number++);
+        store(totals, load(totals) + select(is_new, tap.vectors[v], Vec<Real>{}));
+      }
     }
   }
 

@@ -1,7 +1,7 @@
 #include <torch/library.h>
 
 #include "args/depthwise_conv.h"
-#include "cpu/common/memory.h"
+#include "cpu/common/window_pages.h"
 #include "cpu/depthwise_conv/kernels.h"
 #include "runtime/plan_hooks.h"
 
@@ -25,7 +25,7 @@ void run_pass(args::ConvCall& call) {
            name_of(choose_isa(problem));
   });
   const at::Tensor& result = is_forward ? call.output : call.grad_input;
-  if (result.defined()) advise_huge_pages(result.mutable_data_ptr(), result.nbytes());
+  if (result.defined()) prepare_pages(result.mutable_data_ptr(), static_cast<int64_t>(result.nbytes()));
   const Job job{problem,
                 call.input.const_data_ptr(),
                 call.weight.const_data_ptr(),

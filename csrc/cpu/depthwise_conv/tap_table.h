@@ -9,39 +9,30 @@
 namespace seqfuse::cpu::depthwise_conv {
 inline namespace SEQFUSE_ISA {
 
-// One number for each tap of each output channel, and last one for its bias, in lanes.
+// One number for each tap of each output channel, and last one for its bias.
 template <class Real>
 class TapTable {
  public:
-  static constexpr int kWidth = kLanes<Real>;
-
   explicit TapTable(const WindowProblem& problem)
-      : multiplier_(problem.multiplier),
-        length_(problem.taps() + 1),
-        vectors_(ceil_div(problem.channels, kWidth) * multiplier_ * length_) {}
+      : length_(problem.taps() + 1),
+        pitch_((ceil_div(problem.channels, kLanes<Real>) | 1) * kLanes<Real>),
+        numbers_(problem.multiplier * length_ * pitch_) {}
 
-  // For the input channels from `channel` on, and their outputs number `copy`.
-  Vec<Real>* line(int64_t channel, int64_t copy) {
-    return &vectors_[(channel / kWidth * multiplier_ + copy) * length_].lanes;
-  }
-
-  // An output channel's numbers are kWidth apart.
-  Real* of_channel(int64_t output_channel) {
-    const int64_t channel = output_channel / multiplier_;
-    return reinterpret_cast<Real*>(line(channel, output_channel % multiplier_)) + channel % kWidth;
+  // For output number `copy` of an input channel. The next input channel's is the next number.
+  Real* at(int64_t channel, int64_t copy, int64_t tap) {
+    return &numbers_[(copy * length_ + tap) * pitch_ + channel];
   }
 
   void add(const TapTable& other) {
-    for (size_t i = 0; i < vectors_.size(); ++i) vectors_[i].lanes += other.vectors_[i].lanes;
+    for (size_t i = 0; i < numbers_.size(); i += kLanes<Real>) {
+      store(&numbers_[i], load(&numbers_[i]) + load(&other.numbers_[i]));
+    }
   }
 
  private:
-  struct Aligned {
-    Vec<Real> lanes;
-  };
-
-  int64_t multiplier_, length_;
-  std::vector<Aligned> vectors_;
+  int64_t length_;
+  int64_t pitch_;  // an odd number of vectors, which spreads a channel over the cache's sets
+  std::vector<Real> numbers_;
 };
 
 // Calls `body(element, number)` for the weight and the bias, either of which may be null.
@@ -50,11 +41,11 @@ void for_each_parameter(const WindowProblem& problem, T* weight, T* bias, TapTab
                         const Body& body) {
   const int64_t taps = problem.taps();
   for (int64_t c = 0; c < problem.output_channels(); ++c) {
-    Real* numbers = table.of_channel(c);
+    const int64_t channel = c / problem.multiplier, copy = c % problem.multiplier;
     for (int64_t tap = 0; tap < taps && weight != nullptr; ++tap) {
-      body(weight + c * taps + tap, numbers[tap * kLanes<Real>]);
+      body(weight + c * taps + tap, *table.at(channel, copy, tap));
     }
-    if (bias != nullptr) body(bias + c, numbers[taps * kLanes<Real>]);
+    if (bias != nullptr) body(bias + c, *table.at(channel, copy, taps));
   }
 }
 

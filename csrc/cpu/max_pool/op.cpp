@@ -1,7 +1,7 @@
 #include <torch/library.h>
 
 #include "args/max_pool.h"
-#include "cpu/common/memory.h"
+#include "cpu/common/window_pages.h"
 #include "cpu/max_pool/kernels.h"
 #include "runtime/plan_hooks.h"
 
@@ -10,18 +10,18 @@ namespace {
 
 template <bool kIsForward>
 void run_pass(const args::PoolCall& call) {
+  const WindowProblem& problem = call.problem;
   report_plan("max_pool", [&] {
-    return (kIsForward ? "forward " : "backward ") + call.problem.describe() + ": tiles " +
+    return (kIsForward ? "forward " : "backward ") + problem.describe() + ": tiles " +
            name_of(active_isa());
   });
-  const WindowProblem& problem = call.problem;
   const int64_t results =
       problem.batch * (kIsForward ? problem.output_strides() : problem.input_strides()).sample;
-  advise_huge_pages(call.result, results * size_of(problem.dtype));
-  if (kIsForward && call.positions != nullptr) advise_huge_pages(call.positions, results);
-  if (call.indices != nullptr) advise_huge_pages(call.indices, results * sizeof(int64_t));
+  prepare_pages(call.result, results * size_of(problem.dtype));
+  if (kIsForward) prepare_pages(call.positions, results);
+  prepare_pages(call.indices, results * int64_t{sizeof(int64_t)});
   with_isa([&]<Isa isa>() {
-    run<isa>({call.problem, kIsForward, call.source, call.result, call.positions, call.indices});
+    run<isa>({problem, kIsForward, call.source, call.result, call.positions, call.indices});
   });
 }
 

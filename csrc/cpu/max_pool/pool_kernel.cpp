@@ -69,7 +69,7 @@ class Worker {
         result_strides_(job.is_forward ? output_strides_ : job.problem.input_strides()) {}
 
   void run(int64_t item) {
-    const Bundle bundle = with_whole_vectors(sweep_.bundle(item));
+    const Bundle bundle = sweep_.bundle(item);
     const Region own = sweep_.results(item);
     if (job_.indices != nullptr || !works_in_place(job_.problem) ||
         !position_fits_byte(job_.problem.taps()))
@@ -85,15 +85,6 @@ class Worker {
   }
 
  private:
-  // A complete bundle is fastest, so a sample's last vector takes some channels a second time.
-  static Bundle with_whole_vectors(Bundle bundle) {
-    for (int v = 1; v < kBundle; ++v) {
-      if (bundle.channel[v] == 0) continue;
-      bundle.channel[v] -= kLanes<Real> - std::exchange(bundle.lanes[v], kLanes<Real>);
-    }
-    return bundle;
-  }
-
   template <class... Views>
   void pool(const Bundle& bundle, bool is_tile, const Region& own, const Views&... views) {
     const auto slice = [&]<class T, class Position, int kVectors>(
