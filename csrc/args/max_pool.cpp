@@ -56,7 +56,7 @@ PoolResult run_pool(PoolBackend backend, const at::Tensor& input, const PoolArgu
   const c10::SymDimVector sizes = shape.output_sizes(shape.channels());
   const bool channels_last = shape.is_channels_last(input);
   const auto like_output = [&](at::ScalarType type, bool is_wanted) {
-    return is_wanted ? shape.empty(sizes, type, channels_last) : input.new_empty({0}, type);
+    return is_wanted ? shape.empty(sizes, type, channels_last) : at::Tensor();
   };
   const at::Tensor output = like_output(input.scalar_type(), true);
   const at::Tensor indices = like_output(at::kLong, return_indices);

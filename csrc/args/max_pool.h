@@ -28,7 +28,7 @@ struct PoolCall {
 // Null for the Meta device.
 using PoolBackend = void (*)(const PoolCall&);
 
-// The output, the indices and the positions. The last two are empty unless asked for.
+// The output, the indices and the positions. The last two are undefined unless asked for.
 using PoolResult = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
 
 PoolResult run_pool(PoolBackend backend, const at::Tensor& input, const PoolArguments& arguments,

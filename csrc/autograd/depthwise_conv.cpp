@@ -7,6 +7,7 @@
 
 #include "args/common.h"
 #include "autograd/composite.h"
+#include "autograd/window_settings.h"
 
 namespace seqfuse::autograd {
 namespace {
@@ -48,10 +49,8 @@ class DepthwiseConv : public torch::autograd::Function<DepthwiseConv> {
                             const at::Tensor& weight, const OptionalTensor& bias,
                             const args::ConvArguments* given, std::optional<bool> channels_last) {
     context->save_for_backward({input, weight, bias.value_or(at::Tensor())});
-    context->saved_data["dims"] = given->dims;
-    context->saved_data["stride"] = given->stride;
-    context->saved_data["padding"] = given->padding.value_or(at::IntArrayRef());
-    context->saved_data["dilation"] = given->dilation;
+    context->saved_data["settings"] = pack_lists(
+        {given->dims, given->stride, given->padding.value_or(at::IntArrayRef()), given->dilation});
     const at::AutoDispatchBelowADInplaceOrView guard;
     return ops::depthwise_conv().call(input, weight, bias, given->dims, given->stride,
                                       given->padding, given->dilation, channels_last);
@@ -59,10 +58,8 @@ class DepthwiseConv : public torch::autograd::Function<DepthwiseConv> {
 
   static variable_list backward(AutogradContext* context, const variable_list& upstream) {
     const variable_list saved = context->get_saved_variables();
-    const int64_t dims = context->saved_data["dims"].toInt();
-    const auto stride = context->saved_data["stride"].toDimVector();
-    const auto sides = context->saved_data["padding"].toDimVector();
-    const auto dilation = context->saved_data["dilation"].toDimVector();
+    const auto [rank, stride, sides, dilation] = unpack_lists<4>(context->saved_data["settings"]);
+    const int64_t dims = rank[0];
     at::OptionalIntArrayRef padding;
     if (!sides.empty()) padding = at::IntArrayRef(sides);
 

@@ -9,6 +9,7 @@
 
 #include "args/common.h"
 #include "autograd/composite.h"
+#include "autograd/window_settings.h"
 
 namespace seqfuse::autograd {
 namespace {
@@ -25,8 +26,7 @@ args::PoolResult composite(const at::Tensor& input, int64_t dims, at::IntArrayRe
   const auto pool = dims == 1 ? at::max_pool1d_with_indices : at::max_pool2d_with_indices;
   const auto [output, indices] = pool(input.to(args::accumulator_type(input.scalar_type())),
                                       kernel_size, stride, padding, dilation, ceil_mode);
-  return {output.to(input.scalar_type()), return_indices ? indices : indices.new_empty({0}),
-          indices.new_empty({0}, at::kByte)};
+  return {output.to(input.scalar_type()), return_indices ? indices : at::Tensor(), at::Tensor()};
 }
 
 // The backward pass in differentiable ops, for double backward. A position names a tap, and a
@@ -79,27 +79,23 @@ class MaxPool : public torch::autograd::Function<MaxPool> {
                             args::PoolResult* result) {
     *result = below_autograd(input, *given, return_indices, /*save=*/true);
     context->save_for_backward({std::get<2>(*result)});
-    auto& data = context->saved_data;
-    data["input_size"] = input.sym_sizes();
-    data["channels_last"] = args::check_pool(input, *given).is_channels_last(input);
-    data["dims"] = given->dims;
-    data["kernel_size"] = given->kernel_size;
-    data["stride"] = given->stride;
-    data["padding"] = given->padding;
-    data["dilation"] = given->dilation;
-    data["ceil_mode"] = given->ceil_mode;
+    const bool channels_last = args::check_pool(input, *given).is_channels_last(input);
+    context->saved_data["input_size"] = input.sym_sizes();
+    context->saved_data["settings"] = pack_lists({{given->dims, given->ceil_mode, channels_last},
+                                                  given->kernel_size,
+                                                  given->stride,
+                                                  given->padding,
+                                                  given->dilation});
     return std::get<0>(*result);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& upstream) {
     const at::Tensor positions = context->get_saved_variables()[0];
-    auto& data = context->saved_data;
-    const auto input_size = data["input_size"].toSymIntVector();
-    const auto kernel_size = data["kernel_size"].toDimVector(),
-               stride = data["stride"].toDimVector();
-    const auto padding = data["padding"].toDimVector(), dilation = data["dilation"].toDimVector();
-    const int64_t dims = data["dims"].toInt();
-    const bool ceil_mode = data["ceil_mode"].toBool();
+    const auto input_size = context->saved_data["input_size"].toSymIntVector();
+    const auto [flags, kernel_size, stride, padding, dilation] =
+        unpack_lists<5>(context->saved_data["settings"]);
+    const int64_t dims = flags[0];
+    const bool ceil_mode = flags[1] != 0, channels_last = flags[2] != 0;
 
     variable_list gradients(4);  // only the input has one
     if (needs_composite_backward(upstream)) {
@@ -107,9 +103,9 @@ class MaxPool : public torch::autograd::Function<MaxPool> {
                                       {dims, kernel_size, stride, padding, dilation, ceil_mode});
     } else {
       const at::AutoDispatchBelowADInplaceOrView guard;
-      gradients[0] = ops::max_pool_backward().call(
-          upstream[0], positions, input_size, data["channels_last"].toBool(), dims, kernel_size,
-          stride, padding, dilation, ceil_mode);
+      gradients[0] =
+          ops::max_pool_backward().call(upstream[0], positions, input_size, channels_last, dims,
+                                        kernel_size, stride, padding, dilation, ceil_mode);
     }
     return gradients;
   }
@@ -130,8 +126,7 @@ args::PoolResult differentiable(const at::Tensor& input, int64_t dims, at::IntAr
   args::PoolResult result;
   const at::Tensor output = MaxPool::apply(input, &given, return_indices, &result);
   // What is returned has to match the Meta kernel's, whether or not autograd saved anything.
-  const at::Tensor& positions = std::get<2>(result);
-  return {output, std::get<1>(result), save ? positions : positions.new_empty({0})};
+  return {output, std::get<1>(result), save ? std::get<2>(result) : at::Tensor()};
 }
 
 }  // namespace
