@@ -3,6 +3,7 @@
 from itertools import product
 
 import pytest
+import torch
 
 from seqfuse import _plans
 from support import DTYPES
@@ -48,3 +49,25 @@ def test_any_window(dtype, strategy, layout):
 @pytest.mark.parametrize("kernel", [(16, 16), (16, 17)], ids=str)
 def test_the_largest_window_of_byte_positions_and_the_next(device, dtype, layout, kernel):
     check_pool((2, 8, 20, 21), dtype, device, layout, kernel_size=kernel, stride=2, padding=3)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("ceil_mode", [False, True])
+def test_the_cpu_scatters_for_large_windows_that_lie_apart(dtype, layout, ceil_mode):
+    for shape, settings in [
+        ((2, 19, 23, 30), {"kernel_size": 7, "padding": (3, 0)}),
+        ((3, 5, 20, 41), {"kernel_size": (2, 5), "stride": (4, 9), "padding": (1, 2)}),
+        ((2, 4, 130), {"kernel_size": 37, "stride": 40, "padding": 11}),
+        ((1, 3, 16, 16), {"kernel_size": 16}),
+    ]:
+        with _plans.recorded() as plans:
+            check_pool(shape, dtype, "cpu", layout, ceil_mode=ceil_mode, **settings)
+        assert plans[-1].endswith(": scatter")
+
+
+def test_the_scatter_drops_a_position_that_is_no_tap():
+    gradient, positions = torch.ones(1, 2, 2, 2), torch.full((1, 2, 2, 2), 49, dtype=torch.uint8)
+    window = 2, [7], [], [0], [1], False
+    backward = torch.ops.seqfuse._max_pool_backward
+    assert not backward(gradient, positions, [1, 2, 14, 14], False, *window).any()

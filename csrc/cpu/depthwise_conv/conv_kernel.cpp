@@ -90,7 +90,8 @@ class Worker {
     constexpr int kChains = kIsa == Isa::kAvx512 ? 16 : 8;  // as many as the registers hold
     for (int v = 0; v < kBundle; ++v) {
       int64_t number = 0;
-      for (TilePixel<Real>& tap : taps_) tap.vectors[v] = load(table_.at(bundle.channel[v], copy, number++));
+      for (TilePixel<Real>& tap : taps_)
+        tap.vectors[v] = load(table_.at(bundle.channel[v], copy, number++));
     }
     const auto slice = [&]<int kVectors>(int v, const PlaneView<T, Real, kVectors>& result,
                                          const PlaneView<const T, Real, kVectors>& source) {

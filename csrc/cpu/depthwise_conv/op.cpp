@@ -25,7 +25,8 @@ void run_pass(args::ConvCall& call) {
            name_of(choose_isa(problem));
   });
   const at::Tensor& result = is_forward ? call.output : call.grad_input;
-  if (result.defined()) prepare_pages(result.mutable_data_ptr(), static_cast<int64_t>(result.nbytes()));
+  if (result.defined())
+    prepare_pages(result.mutable_data_ptr(), static_cast<int64_t>(result.nbytes()));
   const Job job{problem,
                 call.input.const_data_ptr(),
                 call.weight.const_data_ptr(),

@@ -18,4 +18,8 @@ struct Job {
 template <Isa isa>
 void run(const Job& job);
 
+// The backward pass for a problem that is_sparse.
+bool is_sparse(const WindowProblem& problem);
+void scatter_gradient(const Job& job);
+
 }  // namespace seqfuse::cpu::max_pool

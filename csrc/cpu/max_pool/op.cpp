@@ -11,18 +11,19 @@ namespace {
 template <bool kIsForward>
 void run_pass(const args::PoolCall& call) {
   const WindowProblem& problem = call.problem;
+  const bool scatters = !kIsForward && is_sparse(problem);
   report_plan("max_pool", [&] {
-    return (kIsForward ? "forward " : "backward ") + problem.describe() + ": tiles " +
-           name_of(active_isa());
+    return (kIsForward ? "forward " : "backward ") + problem.describe() +
+           (scatters ? ": scatter" : std::string(": tiles ") + name_of(active_isa()));
   });
   const int64_t results =
       problem.batch * (kIsForward ? problem.output_strides() : problem.input_strides()).sample;
   prepare_pages(call.result, results * size_of(problem.dtype));
   if (kIsForward) prepare_pages(call.positions, results);
   prepare_pages(call.indices, results * int64_t{sizeof(int64_t)});
-  with_isa([&]<Isa isa>() {
-    run<isa>({problem, kIsForward, call.source, call.result, call.positions, call.indices});
-  });
+  const Job job{problem, kIsForward, call.source, call.result, call.positions, call.indices};
+  if (scatters) return scatter_gradient(job);
+  with_isa([&]<Isa isa>() { run<isa>(job); });
 }
 
 }  // namespace
