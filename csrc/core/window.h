@@ -182,6 +182,20 @@ struct WindowProblem {
     return strides(output_channels(), rows.output, columns.output, output_channels_last);
   }
 
+  // Whether 32 bits hold every offset, also those of up to 16 windows beyond an edge.
+  bool has_small_offsets() const {
+    constexpr int64_t kLimit = 1'000'000'000;
+    auto reach = static_cast<double>(output_channels());
+    for (const Window* axis : {&rows, &columns}) {
+      if (axis->is_trivial()) continue;
+      const double overhang = (axis->kernel + 16.0) * axis->dilation;
+      reach *= static_cast<double>(axis->input + axis->padding) +
+               (static_cast<double>(axis->output) + overhang) * axis->stride;
+    }
+    return reach < kLimit &&
+           batch < kLimit / std::max(input_strides().sample, output_strides().sample);
+  }
+
   std::string describe() const {
     const auto both = [&](auto field) {
       return std::to_string(rows.*field) + "x" + std::to_string(columns.*field);

@@ -48,7 +48,7 @@ TEST(DepthwiseConvPlan, GivesASmallBackwardPassOneLaunch) {
 
 TEST(DepthwiseConvPlan, WidensOffsetsThatHangOverAnEdge) {
   WindowProblem problem = problem_of(Dtype::kFloat32, 4, 4, 2);
-  EXPECT_TRUE(depthwise_conv::has_small_offsets(problem));
+  EXPECT_TRUE(problem.has_small_offsets());
   problem.rows = Window(4, {2, 1, 1 << 29, 1 << 29, 0});
   const Plan plan = depthwise_conv::make_plan({problem, Pass::kForward, 16, {}, {}});
   EXPECT_EQ(plan.strategy, Strategy::kGeneral);

@@ -83,7 +83,7 @@ def test_general(dtype, layout, samples, wide):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("grad_layout", LAYOUTS)
 def test_direct(dtype, layout, grad_layout):
-    choices = cycle(product([1, 3], [1, 4, 64]))
+    choices = cycle([(1, 1, 1), (1, 4, 5), (1, 64, 1), (3, 1, 5), (3, 4, 1), (3, 64, 5)])
     for shape, kernel, settings in [
         ((5, 33, 19, 22), (4, 5), {"stride": (2, 3), "padding": (1, 6), "dilation": (2, 2)}),
         ((30, 3, 50), (11,), {"padding": (10, 0), "multiplier": 3}),
@@ -92,7 +92,7 @@ def test_direct(dtype, layout, grad_layout):
         ((3, 9, 20, 21), (1, 1), {"padding": 2, "multiplier": 2}),
         ((4, 6, 90), (127,), {"padding": 63}),
     ]:
-        values = dict(zip(["parts", "slots"], next(choices), strict=True))
+        values = dict(zip(["parts", "slots", "taps"], next(choices), strict=True))
         settings["grad_layout"] = grad_layout
         check_forced("direct", values, shape, kernel, dtype, "cuda", layout, **settings)
 

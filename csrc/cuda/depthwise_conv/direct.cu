@@ -7,7 +7,7 @@
 namespace seqfuse::cuda::depthwise_conv {
 namespace {
 
-constexpr int kThreads = DirectShape::kThreads, kTaps = DirectShape::kTaps;
+constexpr int kThreads = DirectShape::kThreads;
 static_assert(kThreads == ImageGrid::kThreads);
 
 template <class T>
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // A block's share of the weight's and the bias's gradients: a patch of the taps.
-template <class T>
+template <class T, int kTaps>
 __device__ void sum_patch(const DirectJob& job) {
   using Real = Accumulator<T>;
   constexpr int kSumPitch = kThreads + 1;
@@ -42,7 +42,7 @@ __device__ void sum_patch(const DirectJob& job) {
   const Member me(team, blockIdx.x / job.plan.direct.patches);
   const int first_tap = blockIdx.x % job.plan.direct.patches * kTaps;
   const int64_t channels = job.problem.output_channels(), count = job.problem.taps() + 1;
-  TapGradients<T, int, kTaps> mine;
+  TapGradients<T, int, kTaps, DirectShape::kWindowsAtOnce> mine;
   mine.add(job, me.first_slot + me.slot, first_tap, me.part * team.workers + me.worker,
            team.parts * team.workers, [&] { return me.first_slot + me.slot < channels; });
   sum_over_workers<kTaps, kSumPitch>(team, mine.sums, shared, [&](int slot, int i, Real sum) {
@@ -61,7 +61,10 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 4)
                            ImageGrid inputs) {
   await_dependency();
   if (job.sums) allow_dependent();
-  if (blockIdx.x < sum_blocks) return sum_patch<T>(job);
+  if (blockIdx.x < sum_blocks) {
+    return job.plan.direct.taps == 1 ? sum_patch<T, 1>(job)
+                                     : sum_patch<T, DirectShape::kMostTaps>(job);
+  }
   Pixel at;
   if (inputs.locate<int>(at, blockIdx.x - sum_blocks)) write_input_gradient<T, int>(job, at);
 }

@@ -91,10 +91,10 @@ __device__ void write_input_gradient(const Job& job, const Pixel& at) {
 }
 
 // The gradients of kCount taps of one output channel. The bias counts as the tap after the last.
-template <class T, class Index, int kCount>
+// kAtOnce windows are in flight.
+template <class T, class Index, int kCount, int kAtOnce>
 struct TapGradients {
   using Real = Accumulator<T>;
-  static constexpr int kAtOnce = DirectShape::kWindowsAtOnce;
 
   Real sums[kCount] = {};
 

@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2)
     // Every warp has the same sums, so the block takes this branch as one.
     const bool is_suspect = is_weight && job.grad_weight && isnan(sum);
     if (__any_sync(kAllLanes, is_suspect)) {
-      TapGradients<T, int64_t, 1> again;
+      TapGradients<T, int64_t, 1, 4> again;
       again.add(job, channel, tap, worker, workers,
                 [&] { return is_suspect && !isnan(again.sums[0]); });
       const Real mended = sum_across(again.sums[0], width, shared[1]);

@@ -12,7 +12,7 @@ Plan plan_general(const Request& request) {
                &columns = swaps ? problem.rows : problem.columns;
   Plan plan;
   GeneralShape& shape = plan.general;
-  shape.is_wide = !has_small_offsets(problem) || request.overrides.value_or("wide", 0) != 0;
+  shape.is_wide = !problem.has_small_offsets() || request.overrides.value_or("wide", 0) != 0;
   shape.patches = std::min(rows.tap_step, rows.kernel) *
                   static_cast<int>(ceil_div(ceil_div(int64_t{rows.kernel}, rows.tap_step),
                                             GeneralShape::kTaps)) *
@@ -118,20 +118,6 @@ bool has_small_coordinates(const WindowProblem& problem) {
   return problem.batch < kLimit && (problem.rows.is_trivial() || row_step < kLimit / 8);
 }
 
-// Whether 32 bits hold every offset, also those of windows and runs that hang over an edge.
-bool has_small_offsets(const WindowProblem& problem) {
-  constexpr int64_t kLimit = 1'000'000'000;
-  auto reach = static_cast<double>(problem.output_channels());
-  for (const Window* axis : {&problem.rows, &problem.columns}) {
-    if (axis->is_trivial()) continue;
-    const double overhang = (axis->kernel + 2.0 * GeneralShape::kRun) * axis->dilation;
-    reach *= static_cast<double>(axis->input + axis->padding) +
-             (static_cast<double>(axis->output) + overhang) * axis->stride;
-  }
-  const int64_t sample = std::max(problem.input_strides().sample, problem.output_strides().sample);
-  return reach < kLimit && problem.batch < kLimit / sample;
-}
-
 Plan make_plan(const Request& request) {
   std::optional<Plan> plan;
   if (request.overrides.allows("matrix")) plan = plan_matrix(request);
@@ -152,7 +138,7 @@ std::string Plan::describe() const {
   if (strategy == Strategy::kMatrix) return "matrix" + field("steps", matrix.steps) + parts;
   if (strategy == Strategy::kLines) return "lines" + field("warps", tiles.warps) + parts;
   const std::string block = field("slots", team.slots) + field("workers", team.workers) + parts;
-  if (strategy == Strategy::kDirect) return "direct" + block;
+  if (strategy == Strategy::kDirect) return "direct" + field("taps", direct.taps) + block;
   if (strategy == Strategy::kGeneral) return "general" + field("samples", general.samples) + block;
   return "rolling" + field("access", static_cast<int>(shape.access)) + field("share", share) +
          block;

@@ -141,9 +141,10 @@ struct GeneralShape {
 // How the direct kernel cuts the gradients of weight and bias.
 struct DirectShape {
   static constexpr int kThreads = 256;
-  static constexpr int kTaps = 5;  // of a block, the bias counting as one
-  static constexpr int kWindowsAtOnce = 4;
+  static constexpr int kMostTaps = 5;
+  static constexpr int kWindowsAtOnce = 2;
 
+  int taps = 1;     // of a block's patch: 1 or kMostTaps, the bias counting as one
   int patches = 1;  // that cover the taps
 };
 
@@ -188,6 +189,5 @@ Team choose_team(const Request& request, int channels_per_slot, int64_t items, b
                  int threads = Team::kThreads);
 Cut cut_cells(int64_t first, int64_t end, int64_t length, int dilation);
 bool has_small_coordinates(const WindowProblem& problem);
-bool has_small_offsets(const WindowProblem& problem);
 
 }  // namespace seqfuse::cuda::depthwise_conv

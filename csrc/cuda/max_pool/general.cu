@@ -1,5 +1,6 @@
 // Any window. A thread takes the same pixel of several planes, which share all index arithmetic.
 // The backward pass gathers, so it needs neither atomics nor a cleared gradient.
+#include "cuda/common/dependent_launch.cuh"
 #include "cuda/max_pool/positions.cuh"
 
 namespace seqfuse::cuda::max_pool {
@@ -16,6 +17,8 @@ struct Planes {
   static constexpr int kTapsAtOnce = kIsForward || kLoads == 1 ? 3 : 1;
   static constexpr int kWidth = kIsVector ? kVectorBytes / sizeof(T) : 1;
   static constexpr int kCount = kLoads * kWidth;
+  // A thread with a single element spends most of its time on its coordinates.
+  using Index = std::conditional_t<kStrategy == Strategy::kSingle, int, int64_t>;
 
   Pixel at;
   int samples;  // that exist
@@ -27,15 +30,18 @@ struct Planes {
   }
 
   __device__ bool locate(const Job& job, const ImageGrid& grid, int turns = 1) {
-    if (!grid.locate(at)) return false;
+    if (!grid.locate<Index>(at)) return false;
     at.sample *= kLoads * turns;
     at.channel *= kWidth;
     samples = int(min(job.problem.batch - at.sample, int64_t(kLoads * turns)));
     return true;
   }
 
-  __device__ int64_t offset(const ImageStrides& strides, int64_t row, int64_t column) const {
-    return strides.offset(at.sample, at.channel, row, column);
+  __device__ Index row() const { return at.row; }
+  __device__ Index column() const { return at.column; }
+
+  __device__ Index offset(const ImageStrides& strides, Index row, Index column) const {
+    return strides.as<Index>().offset(at.sample, at.channel, row, column);
   }
 };
 
@@ -45,11 +51,12 @@ __global__ void __launch_bounds__(ImageGrid::kThreads)
   using Mine = Planes<T, kStrategy, true>;
   constexpr int kLoads = Mine::kLoads, kWidth = Mine::kWidth;
   constexpr int kTapsAtOnce = Mine::kTapsAtOnce;
+  await_dependency();
   Mine mine;
   if (!mine.locate(job, grid)) return;
   const Window &rows = job.problem.rows, &columns = job.problem.columns;
   const ImageStrides &in = job.input_strides, &out = job.output_strides;
-  const Taps y = rows.taps_of(mine.at.row), x = columns.taps_of(mine.at.column);
+  const Taps y = rows.taps_of(mine.row()), x = columns.taps_of(mine.column());
   const int64_t tap_step = columns.dilation * in.column;
 
   int first = y.first * columns.kernel + x.first;
@@ -108,11 +115,12 @@ __global__ void __launch_bounds__(ImageGrid::kThreads)
     pool_backward_kernel(const __grid_constant__ Job job, ImageGrid grid, int turns) {
   using Mine = Planes<T, kStrategy, false>;
   constexpr int kLoads = Mine::kLoads, kWidth = Mine::kWidth;
+  await_dependency();
   Mine mine;
   if (!mine.locate(job, grid, turns)) return;
   const Window &rows = job.problem.rows, &columns = job.problem.columns;
   const ImageStrides &in = job.input_strides, &out = job.output_strides;
-  const Readers y = rows.readers_of(mine.at.row), x = columns.readers_of(mine.at.column);
+  const Readers y = rows.readers_of(mine.row()), x = columns.readers_of(mine.column());
 
 #pragma unroll 1
   for (; mine.samples > 0; mine.samples -= kLoads, mine.at.sample += kLoads) {
@@ -176,8 +184,8 @@ void launch_forward(const Job& job, cudaStream_t stream) {
   const WindowProblem& problem = job.problem;
   const auto grid =
       Planes<T, kStrategy, true>::grid(problem, problem.rows.output, problem.columns.output);
-  launch(pool_forward_kernel<T, kStrategy>, grid.launch(stream), job, grid,
-         Divisor(problem.columns.kernel));
+  launch_dependent(pool_forward_kernel<T, kStrategy>, grid.launch(stream), job, grid,
+                   Divisor(problem.columns.kernel));
 }
 
 template <class T, Strategy kStrategy, class Position>
@@ -191,7 +199,8 @@ void launch_backward(const Job& job, cudaStream_t stream) {
   const int turns =
       int(std::clamp<int64_t>(threads / (4096 * device_limits().multiprocessors), 1, 4));
   const auto grid = Mine::grid(problem, problem.rows.input, problem.columns.input, turns);
-  launch(pool_backward_kernel<T, kStrategy, Position>, grid.launch(stream), job, grid, turns);
+  launch_dependent(pool_backward_kernel<T, kStrategy, Position>, grid.launch(stream), job, grid,
+                   turns);
 }
 
 }  // namespace

@@ -19,7 +19,8 @@ Strategy choose_strategy(const WindowProblem& problem, int alignment, Pass pass,
           (pass == Pass::kBackward ? problem.input_strides() : problem.output_strides()).sample <=
       120'000;
   const bool takes_single = overrides.strategy.empty() ? is_small : overrides.allows("single");
-  const Strategy scalar = takes_single ? Strategy::kSingle : Strategy::kGeneral;
+  const Strategy scalar =
+      takes_single && problem.has_small_offsets() ? Strategy::kSingle : Strategy::kGeneral;
   if (alignment < kVectorBytes) return scalar;
   const int lanes = kVectorBytes / size_of(problem.dtype);
   const Window& columns = problem.columns;
