@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <limits>
@@ -180,6 +181,19 @@ TEST(Scratch, ALargeBlockIsReusedButNeverShared) {
   const Scratch first(kBytes);
   EXPECT_EQ(first.data(), kept);
   EXPECT_NE(address(), kept);
+}
+
+TEST(Scratch, KeepsLargeBlocksUpToItsLimit) {
+  constexpr int64_t kBytes = Scratch::kMostKeptBytes / 2;
+  const auto marked = [](const Scratch& scratch) { return scratch.data()[100] == std::byte{7}; };
+  {
+    const std::array<Scratch, 3> blocks{Scratch(kBytes), Scratch(kBytes), Scratch(kBytes)};
+    for (const Scratch& block : blocks) block.data()[100] = std::byte{7};
+  }
+  const Scratch first(kBytes), second(kBytes - 1), third(kBytes);
+  EXPECT_TRUE(marked(first) && marked(second));
+  EXPECT_NE(first.data(), second.data());
+  EXPECT_FALSE(marked(third));  // a block this large comes fresh from the system
 }
 
 TEST(ParallelFor, VisitsEachItemOnce) {

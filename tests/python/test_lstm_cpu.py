@@ -137,6 +137,14 @@ def test_threads_give_the_same_bits_every_time():
             assert all(map(torch.equal, results(), first))
 
 
+def test_graphs_that_live_together_keep_their_own_saved_memory():
+    lstm = seqfuse.LSTM(4, 64)
+    inputs = [torch.randn(steps, 16, 4, requires_grad=True) for steps in (130, 100, 130)]
+    alone = [torch.autograd.grad(lstm(x)[0].sum(), x)[0] for x in inputs]
+    together = torch.autograd.grad([lstm(x)[0].sum() for x in inputs], inputs)
+    assert all(map(torch.equal, together, alone))
+
+
 def test_passes_may_be_planned_differently():
     problem = random_problem("cpu", torch.double, 5, 6, 4, 20, **EVERYTHING)
     x = problem["x"].requires_grad_()

@@ -1,9 +1,11 @@
 #include "cpu/common/memory.h"
 
-#include <c10/core/CPUAllocator.h>
+#include <c10/core/Allocator.h>
+#include <c10/core/impl/alloc_cpu.h>
 
-#include <atomic>
+#include <list>
 #include <memory>
+#include <mutex>
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -12,24 +14,71 @@
 namespace seqfuse::cpu {
 
 struct Scratch::Block {
-  c10::DataPtr memory;
-  int64_t bytes;
+  explicit Block(int64_t size) : memory(c10::alloc_cpu(size), c10::free_cpu), bytes(size) {}
 
-  // malloc reuses small blocks, but gives large ones back to the system, and their page faults
-  // weigh on a large layer with short sequences.
-  static bool is_worth_keeping(int64_t bytes) { return bytes >= 4 << 20 && bytes <= 128 << 20; }
-  static inline std::atomic<Block*> spare = nullptr;
+  std::unique_ptr<void, void (*)(void*)> memory;
+  int64_t bytes;
 };
 
-Scratch::Scratch(int64_t bytes) {
-  if (Block::is_worth_keeping(bytes)) block_.reset(Block::spare.exchange(nullptr));
-  if (block_ && block_->bytes >= bytes) return;
-  block_.reset();
-  block_ = std::make_unique<Block>(Block{c10::GetCPUAllocator()->allocate(bytes), bytes});
+namespace {
+
+// malloc reuses small blocks, but gives large ones back to the system, and faulting them in again
+// can take as long as the arithmetic. No call waits for the lock, which a fork may have left held.
+class SpareBlocks {
+ public:
+  using Pointer = std::unique_ptr<Scratch::Block>;
+
+  // Never destroyed: tensors may be freed after static objects are.
+  static SpareBlocks& of_process() {
+    static auto* const blocks = new SpareBlocks;
+    return *blocks;
+  }
+
+  Pointer take(int64_t bytes) {
+    if (const auto lock = try_lock_for(bytes)) {
+      for (auto block = blocks_.begin(); block != blocks_.end(); ++block) {
+        if ((*block)->bytes < bytes || (*block)->bytes > bytes + bytes / 4) continue;
+        Pointer found = std::move(*block);
+        blocks_.erase(block);
+        bytes_ -= found->bytes;
+        return found;
+      }
+    }
+    return std::make_unique<Scratch::Block>(bytes);
+  }
+
+  void keep(Pointer block) {
+    const auto lock = try_lock_for(block->bytes);
+    if (!lock) return;
+    bytes_ += block->bytes;
+    blocks_.push_front(std::move(block));
+    for (; bytes_ > Scratch::kMostKeptBytes; blocks_.pop_back()) bytes_ -= blocks_.back()->bytes;
+  }
+
+ private:
+  std::unique_lock<std::mutex> try_lock_for(int64_t bytes) {
+    if (!Scratch::is_kept(bytes)) return {};
+    return {mutex_, std::try_to_lock};
+  }
+
+  std::mutex mutex_;
+  std::list<Pointer> blocks_;  // the latest first
+  int64_t bytes_ = 0;
+};
+
+void tell_profiler(void* data, int64_t change) {
+  c10::reportMemoryUsageToProfiler(data, change, 0, 0, c10::kCPU);
+}
+
+}  // namespace
+
+Scratch::Scratch(int64_t bytes) : block_(SpareBlocks::of_process().take(bytes)) {
+  tell_profiler(data(), block_->bytes);
 }
 
 Scratch::~Scratch() {
-  if (Block::is_worth_keeping(block_->bytes)) block_.reset(Block::spare.exchange(block_.release()));
+  tell_profiler(data(), -block_->bytes);
+  SpareBlocks::of_process().keep(std::move(block_));
 }
 
 std::byte* Scratch::data() const { return static_cast<std::byte*>(block_->memory.get()); }

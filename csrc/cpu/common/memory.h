@@ -9,20 +9,25 @@
 namespace seqfuse::cpu {
 
 // Asks for huge pages under a large buffer that is about to be written for the first time. Faults
-// on 4 KiB pages can cost as much as the arithmetic that fills them.
+// on 4 KiB pages can cost as much as the arithmetic that fills them. But in a virtual machine that
+// hands free huge pages back to its host, getting them again costs five times as much as that.
 void advise_huge_pages(void* data, size_t bytes);
 
-// Uninitialised memory from PyTorch's allocator, aligned to 64 bytes. The process keeps one block
-// of up to 128 MiB for the next call.
+// Uninitialised memory, aligned to 64 bytes. The process keeps large blocks for later calls.
 class Scratch {
  public:
+  struct Block;
+  static constexpr int64_t kMostKeptBytes = 128 << 20;  // in all
+  static constexpr bool is_kept(int64_t bytes) {
+    return bytes >= 1 << 20 && bytes <= kMostKeptBytes;
+  }
+
   explicit Scratch(int64_t bytes);
   ~Scratch();
 
   std::byte* data() const;
 
  private:
-  struct Block;
   std::unique_ptr<Block> block_;
 };
 

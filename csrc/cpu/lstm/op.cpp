@@ -148,7 +148,6 @@ class StagedGradients {
       terms = at::empty(shape, gradient.options().dtype(real));
       staged_.emplace_back(gradient, terms);
     }
-    advise_huge_pages(terms.data_ptr(), terms.nbytes());
     return view_of(terms);
   }
 
@@ -166,7 +165,17 @@ class StagedGradients {
   std::vector<std::pair<at::Tensor, at::Tensor>> staged_;
 };
 
+// Moves a fresh tensor to memory that an earlier training step has probably faulted in.
+void move_to_scratch(const at::Tensor& tensor) {
+  const auto bytes = static_cast<int64_t>(tensor.nbytes());
+  if (!Scratch::is_kept(bytes)) return;
+  auto* const scratch = new Scratch(bytes);
+  const auto release = [](void* owner) { delete static_cast<Scratch*>(owner); };
+  tensor.storage().set_data_ptr_noswap({scratch->data(), scratch, release, at::kCPU});
+}
+
 void run_forward(const args::LstmLayer& from, const args::LstmOutputs& to) {
+  for (const at::Tensor& saved : {to.gates, to.cells}) move_to_scratch(saved);
   const PlannedLayer planned(from, to.gates, to.cells, Pass::kForward);
   const Outputs outputs{view_of(to.output), view_of(to.h_n), view_of(to.c_n)};
   if (from.features + from.outputs <= kMostDepthOnHugePages) {

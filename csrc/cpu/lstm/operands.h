@@ -27,8 +27,8 @@ SEQFUSE_INLINE auto with_values(Multiplier multiplier, const Body& body) {
   return body.template operator()<Real>();
 }
 
-template <class Real, class Value>
-constexpr int kValuesInWord = sizeof(Real) / sizeof(Value);
+template <class Value>
+constexpr int kValuesInWord = kIsHalf<Value> ? 2 : 1;
 
 constexpr int64_t kPairedDepthGrain = 2 * kAmxSide;
 
@@ -114,7 +114,7 @@ struct Panels {
   // An odd row must be set after the one before it, and by the same thread.
   void set_row(int64_t row, const Row& values, int64_t columns) const {
     with_values<Real>(multiplier, [&]<class Value>() {
-      Real* const start = at(row / kValuesInWord<Real, Value>, 0);
+      Real* const start = at(row / kValuesInWord<Value>, 0);
       const bool needs_rounding = values.dtype != Dtype::kBFloat16;
       for_each_vector<Real>(values, columns, [=, stride = stride](uint64_t i, Vec<Real> v) {
         Real* const to = start + i / kWidth * stride + i % kWidth;

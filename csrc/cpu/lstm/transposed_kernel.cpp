@@ -86,7 +86,7 @@ SEQFUSE_INLINE Vec<Widened<T>> load_words(const T* from, int64_t count) {
 template <class Value, class T, class Real>
 void pack_squares(Panels<Real> to, const WeightRows& weights, int64_t columns, int64_t depth) {
   constexpr int kSide = kLanes<Real>;
-  constexpr int kInWord = kValuesInWord<Real, Value>;
+  constexpr int kInWord = kValuesInWord<Value>;
   const int64_t words = padded_words(to.multiplier, depth);
   for (int64_t column = 0; column < columns; column += kSide) {
     const auto rows = pointers<T, kSide>(weights, column, columns);
