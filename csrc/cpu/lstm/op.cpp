@@ -169,6 +169,8 @@ class StagedGradients {
 void move_to_scratch(const at::Tensor& tensor) {
   const auto bytes = static_cast<int64_t>(tensor.nbytes());
   if (!Scratch::is_kept(bytes)) return;
+  // Freed first, or both would count towards the peak.
+  tensor.storage().set_data_ptr_noswap({nullptr, at::kCPU});
   auto* const scratch = new Scratch(bytes);
   const auto release = [](void* owner) { delete static_cast<Scratch*>(owner); };
   tensor.storage().set_data_ptr_noswap({scratch->data(), scratch, release, at::kCPU});
