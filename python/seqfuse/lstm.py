@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from seqfuse._lengths import as_tensor
+from seqfuse._operators import operator
 
 State = tuple[Tensor, Tensor]
 
-_lstm = torch.ops.seqfuse.lstm.default
+_lstm = operator("lstm")
 
 
 @functools.cache
@@ -104,9 +105,10 @@ class LSTM(nn.LSTM):
                 `t` where `resets[t]` is true.
         """
         h_0, c_0 = (None, None) if hx is None else hx
-        data, *packing = input if isinstance(input, PackedSequence) else (input,)
+        is_packed = isinstance(input, PackedSequence)
+        data, *packing = input if isinstance(input, PackedSequence) else (input, None, None, None)
         lstm = _lstm
-        if packing and torch.compiler.is_compiling():
+        if is_packed and torch.compiler.is_compiling():
             lstm = torch.compiler.disable(lstm)  # its results' sizes depend on batch_sizes' values
         output, h_n, c_n = lstm(
             data,
@@ -124,7 +126,7 @@ class LSTM(nn.LSTM):
             None if resets is None else as_tensor(resets, data),
             *packing,
         )
-        return PackedSequence(output, *packing) if packing else output, (h_n, c_n)
+        return PackedSequence(output, *packing) if is_packed else output, (h_n, c_n)
 
     @property
     def _flat_weights(self) -> list[Any]:
