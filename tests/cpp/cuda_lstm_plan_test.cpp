@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include <utility>
 #include <vector>
 
 #include "cuda/lstm/plan.h"
@@ -10,12 +11,13 @@ namespace {
 constexpr int kKiB = 1024;
 
 const std::vector<PersistentKernel> kKernels = {
-    {nullptr, Exchange::kCluster, false, 16, 128, 128, 4, 12 * kKiB, 5 * kKiB, 0},
-    {nullptr, Exchange::kCluster, false, 16, 256, 128, 3, 12 * kKiB, 9 * kKiB, 0},
-    {nullptr, Exchange::kPolled, false, 16, 256, 256, 2, 40 * kKiB, kKiB, 8 * kKiB},
-    {nullptr, Exchange::kPolled, false, 16, 1024, 256, 1, 40 * kKiB, kKiB, 32 * kKiB},
-    {nullptr, Exchange::kPolled, false, 16, 2048, 256, 1, 200 * kKiB, kKiB, 64 * kKiB},
-    {nullptr, Exchange::kPolled, true, 16, 256, 256, 1, 44 * kKiB, kKiB, 16 * kKiB}};
+    {nullptr, Exchange::kCluster, false, 16, 0, 128, 128, 0, 4, 12 * kKiB, 5 * kKiB, 0},
+    {nullptr, Exchange::kCluster, false, 16, 0, 256, 128, 0, 3, 12 * kKiB, 9 * kKiB, 0},
+    {nullptr, Exchange::kPolled, false, 16, 0, 256, 256, 0, 2, 40 * kKiB, kKiB, 8 * kKiB},
+    {nullptr, Exchange::kPolled, false, 16, 256, 1024, 256, 0, 1, 40 * kKiB, kKiB, 32 * kKiB},
+    {nullptr, Exchange::kPolled, false, 16, 1024, 2048, 256, 80, 1, 200 * kKiB, kKiB, 64 * kKiB},
+    {nullptr, Exchange::kPolled, false, 24, 1024, 1280, 256, 56, 1, 170 * kKiB, kKiB, 40 * kKiB},
+    {nullptr, Exchange::kPolled, true, 16, 0, 256, 256, 0, 1, 44 * kKiB, kKiB, 16 * kKiB}};
 
 Device h100() {
   Device device;
@@ -29,9 +31,9 @@ Device l4() { return {{89, 58, 99 * kKiB, 100 * kKiB}}; }
 
 Problem problem_of(int64_t batch, int64_t hidden, Dtype dtype = Dtype::kFloat16) {
   constexpr int64_t kSteps = 200;
-  return {Pass::kForward,   dtype,           /*allows_tf32=*/true, kSteps, batch,
-          kSteps * batch,   hidden,
-          /*projection=*/0, /*directions=*/2};
+  return {Pass::kForward,      dtype,           /*allows_tf32=*/true, kSteps, batch, kSteps * batch,
+          /*features=*/hidden, hidden,
+          /*projection=*/0,    /*directions=*/2};
 }
 
 Plan plan_of(const Problem& problem, const Device& device, const PlanOverrides& overrides = {}) {
@@ -42,9 +44,10 @@ TEST(CudaLstmPlan, ASmallLayerTakesTheSmallestClusterKernel) {
   const Problem problem = problem_of(32, 112);
   const Plan plan = plan_of(problem, h100());
   EXPECT_EQ(plan.kernel, kKernels.data());
-  EXPECT_EQ(describe(problem, plan),
-            "forward float16 T=200 N=32 H=112 directions=2: cluster blocks=7 groups=4 tiles=1 "
-            "launches=1");
+  EXPECT_EQ(
+      describe(problem, plan),
+      "forward float16 T=200 N=32 H=112 directions=2: cluster units=16 blocks=7 groups=4 tiles=1 "
+      "launches=1");
 }
 
 TEST(CudaLstmPlan, PollingCoversTheBatchAndFitsTheCard) {
@@ -61,7 +64,7 @@ TEST(CudaLstmPlan, PollingCoversTheBatchAndFitsTheCard) {
   }
 }
 
-TEST(CudaLstmPlan, WhatCannotBeResidentGoesStepwise) {
+TEST(CudaLstmPlan, WhatCannotBeResidentTakesALaunchAStep) {
   EXPECT_NE(plan_of(problem_of(4, 2048), h100()).kernel, nullptr);
   EXPECT_EQ(plan_of(problem_of(4, 2064), h100()).kernel, nullptr);
   EXPECT_EQ(plan_of(problem_of(4, 1024), l4(), {"polled", {}}).kernel, nullptr);
@@ -75,6 +78,37 @@ TEST(CudaLstmPlan, WithoutTf32OnlyExactKernelsRun) {
   EXPECT_FALSE(plan_of(problem, h100()).kernel->is_exact);
   problem.allows_tf32 = false;
   EXPECT_TRUE(plan_of(problem, h100()).kernel->is_exact);
+}
+
+TEST(CudaLstmPlan, ATeamsUnitsFitItsMailboxes) {
+  const PlanOverrides wide_blocks{"polled", {{"units", 24}}};
+  EXPECT_NE(plan_of(problem_of(64, 1264), h100(), wide_blocks).kernel, nullptr);
+  EXPECT_EQ(plan_of(problem_of(64, 1280), h100(), wide_blocks).kernel, nullptr);
+}
+
+TEST(CudaLstmPlan, OnlySmallStepsAreFused) {
+  Problem small = problem_of(4, 64, Dtype::kFloat64);
+  EXPECT_EQ(plan_of(small, h100()).strategy, Strategy::kFused);
+  EXPECT_EQ(plan_of(problem_of(256, 1024, Dtype::kFloat64), h100()).strategy, Strategy::kStepwise);
+  small.steps = 1;
+  small.is_single_step = true;
+  EXPECT_EQ(plan_of(small, h100()).strategy, Strategy::kSingle);
+  small.projection = 16;
+  EXPECT_EQ(plan_of(small, h100()).strategy, Strategy::kStepwise);
+}
+
+TEST(CudaLstmPlan, OnlyLargeTf32ProductsAreScaled) {
+  const auto is_scaled = [](int64_t hidden, bool allows_tf32) {
+    Problem problem = problem_of(128, hidden, Dtype::kFloat32);
+    problem.pass = Pass::kBackward;
+    problem.allows_tf32 = allows_tf32;
+    const Plan plan = plan_of(problem, h100());
+    return std::pair(plan.scales_steps, plan.scales_gradients);
+  };
+  EXPECT_EQ(is_scaled(2400, true), std::pair(true, true));
+  EXPECT_EQ(is_scaled(2400, false), std::pair(false, false));
+  EXPECT_EQ(is_scaled(64, true), std::pair(false, false));
+  EXPECT_EQ(is_scaled(kLongestScaledRow / 8 + 16, true), std::pair(false, false));
 }
 
 TEST(CudaLstmPlan, TablesStayInProportionAndWithin32Bits) {

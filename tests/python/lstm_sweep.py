@@ -14,15 +14,35 @@ CASES = [
 ]
 
 
+# Kernels that the cases above do not reach: strategy, dtype, hidden size and further choices.
+OTHERS = [
+    ("polled", torch.float16, 1601, {}),
+    ("polled", torch.float16, 1101, {"units": 24}),
+    ("polled", torch.float16, 301, {"units": 32}),
+    ("polled", torch.float32, 301, {"units": 32}),
+    ("cluster", torch.float32, 301, {"units": 48}),
+    ("stepwise", torch.float32, 37, {"scaled": 1}),
+]
+
+
+def train(strategy, dtype, hidden, options, choices):
+    problem = random_problem("cuda", dtype, 3, 11, 5, hidden, state=True, **options)
+    with strategy_forced(strategy, in_both=not choices, tiles=2, **choices):
+        results = run_time_first(**problem)
+        torch.autograd.backward(results, [torch.ones_like(result) for result in results])
+    assert problem["lstm"].weight_hh_l0.grad.isfinite().all()
+
+
 def sweep():
     for strategy in STRATEGIES:
-        wide = [] if strategy == "cluster" else [(torch.float16, 1601, {})]
-        for dtype, hidden, options in CASES + wide:
-            problem = random_problem("cuda", dtype, 3, 11, 5, hidden, state=True, **options)
-            with strategy_forced(strategy, tiles=2):
-                results = run_time_first(**problem)
-                torch.autograd.backward(results, [torch.ones_like(result) for result in results])
-            assert problem["lstm"].weight_hh_l0.grad.isfinite().all()
+        for dtype, hidden, options in CASES:
+            if strategy != "fused" or "proj_size" not in options:
+                train(strategy, dtype, hidden, options, {})
+    for strategy, dtype, hidden, choices in OTHERS:
+        train(strategy, dtype, hidden, {"bidirectional": True}, choices)
+    problem = random_problem("cuda", torch.float16, 1, 11, 5, 301, state=True, resets=True)
+    with torch.no_grad(), strategy_forced("single"):
+        assert run_time_first(**problem)[0].isfinite().all()
 
 
 if __name__ == "__main__":

@@ -35,7 +35,9 @@ def captured(step):
     return graph, result
 
 
-@pytest.mark.parametrize(("strategy", "tiles"), [("cluster", 2), ("polled", 3), ("stepwise", 0)])
+@pytest.mark.parametrize(
+    ("strategy", "tiles"), [("cluster", 2), ("polled", 3), ("fused", 0), ("stepwise", 0)]
+)
 def test_ten_thousand_repeats_give_the_same_bits(strategy, tiles):
     training = Training(120)
     training.lengths = None if strategy == "stepwise" else training.lengths.cpu()

@@ -8,21 +8,27 @@ from lstm_strategies import STRATEGIES, TENSOR_CORE_DTYPES, strategy_forced
 
 pytestmark = pytest.mark.cuda
 
-# A hidden size for every compiled kernel of both passes, most of them with a partial last block.
+# Units of a block and a hidden size for every compiled kernel, most with a partial last block.
 KERNELS = [
-    *[("cluster", hidden) for hidden in (3, 100, 250, 330, 512)],
-    *[("polled", hidden) for hidden in (5, 257, 640, 1024, 1150, 1500, 1700, 2048)],
+    *[("cluster", 16, hidden) for hidden in (3, 100, 250)],
+    *[("cluster", 32, hidden) for hidden in (70, 330, 512)],
+    ("cluster", 48, 290),
+    *[("polled", 16, hidden) for hidden in (5, 257, 640, 1024, 1150, 1500, 1700, 2048)],
+    ("polled", 24, 1150),
+    *[("polled", 32, hidden) for hidden in (40, 257, 640, 1000, 1150)],
 ]
 
 
 @pytest.mark.parametrize("dtype", TENSOR_CORE_DTYPES)
-@pytest.mark.parametrize(("strategy", "hidden"), KERNELS)
-def test_every_kernel(strategy, hidden, dtype):
+@pytest.mark.parametrize(("strategy", "units", "hidden"), KERNELS)
+def test_every_kernel(strategy, units, hidden, dtype):
+    if (units, hidden, dtype) == (32, 1150, torch.float32):
+        pytest.skip("only the 16-bit types have this kernel")
     problem = random_problem(
         "cuda", dtype, 7, 27, 9, hidden, state=True, ragged=True, resets=True, bidirectional=True
     )
     for tiles in 1, 3:
-        with strategy_forced(strategy, tiles=tiles):
+        with strategy_forced(strategy, in_both=units == 16, units=units, tiles=tiles):
             check_against_oracle(**problem)
 
 
@@ -96,3 +102,34 @@ def test_float32_keeps_its_range_in_float16_operands(strategy, scale):
         problem["hx"][0].mul_(scale**0.5)
     with strategy_forced(strategy):
         check_against_oracle(**problem)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("hidden", [3, 70, 300])
+def test_fused_steps_are_exact(hidden, dtype):
+    problem = random_problem(
+        "cuda", dtype, 5, 19, 9, hidden, state=True, ragged=True, resets=True, bidirectional=True
+    )
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False), strategy_forced("fused"):
+        check_against_oracle(**problem)
+
+
+@pytest.mark.parametrize("dtype", [*TENSOR_CORE_DTYPES, torch.float64])
+@pytest.mark.parametrize(("batch", "features", "hidden"), [(1, 1, 1), (27, 9, 70), (3, 300, 515)])
+def test_a_single_step(batch, features, hidden, dtype):
+    for options in (
+        {"bias": False, "batch_first": True},
+        {"state": True, "resets": True, "bidirectional": True, "num_layers": 2},
+    ):
+        problem = random_problem("cuda", dtype, 1, batch, features, hidden, **options)
+        with strategy_forced("single"):
+            check_against_oracle(**problem, losses=())
+
+
+def test_a_single_step_under_autocast_drops_a_nan_state_at_a_reset():
+    problem = random_problem("cuda", torch.float32, 1, 5, 9, 40, state=True)
+    problem["resets"] = torch.arange(5, device="cuda")[None] == 2
+    for state in problem["hx"]:
+        state[:, 2] = torch.nan
+    with torch.autocast("cuda", torch.bfloat16), strategy_forced("single"):
+        check_against_oracle(**problem, losses=())

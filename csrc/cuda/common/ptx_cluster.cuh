@@ -10,6 +10,12 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
 }
 
+// The same value, of which the compiler then knows nothing.
+__device__ inline uint32_t opaque(uint32_t value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
 // The place in block `rank` of this cluster that `address` has in this block.
 __device__ inline uint32_t address_in_block(uint32_t address, int rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));

@@ -94,12 +94,21 @@ void Context::multiply_rows(const Recurrence& pass, const Matrix& result, const 
   }
 }
 
-void Context::sum_outer_products(const Recurrence& pass, const Matrix& result, const Matrix& left,
+void Context::sum_outer_products(int directions, const Matrix& result, const Matrix& left,
                                  const Matrix& right, bool accumulates) const {
-  for (int direction = 0; direction < pass.directions; ++direction) {
-    multiply(result.row_band(direction, pass.directions),
-             left.column_band(direction, pass.directions).transposed(),
-             right.column_band(direction, pass.directions), accumulates);
+  // cuBLAS does not split a batch's sums, so long ones are quicker one at a time.
+  constexpr int kLongestBatched = 64;  // times the result's width
+  if (size_of(left.dtype) == 2 && left.rows > 0 && left.rows <= kLongestBatched * result.columns) {
+    const Matrix band = result.row_band(0, directions);
+    return gemm(*this, {band, band.rows * band.row_stride},
+                {left.column_band(0, directions).transposed(), left.columns / directions},
+                {right.column_band(0, directions), right.columns / directions}, directions,
+                accumulates);
+  }
+  for (int direction = 0; direction < directions; ++direction) {
+    multiply(result.row_band(direction, directions),
+             left.column_band(direction, directions).transposed(),
+             right.column_band(direction, directions), accumulates);
   }
 }
 

@@ -57,7 +57,7 @@ struct Context {
 
   // A weight's gradient: for each direction, its columns of `left`, transposed, times those of
   // `right`.
-  void sum_outer_products(const Recurrence& pass, const Matrix& result, const Matrix& left,
+  void sum_outer_products(int directions, const Matrix& result, const Matrix& left,
                           const Matrix& right, bool accumulates = false) const;
 
   // One product for each direction, whose matrices are bands of these rows.

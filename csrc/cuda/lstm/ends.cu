@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "cuda/lstm/cell.cuh"
 #include "cuda/lstm/ends.h"
 #include "cuda/lstm/mover.cuh"

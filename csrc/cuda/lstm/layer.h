@@ -9,11 +9,6 @@
 
 namespace seqfuse::cuda::lstm {
 
-// One direction's parameters, or their gradients, in PyTorch's shapes. A bias is one column.
-struct Parameters {
-  Matrix input, hidden, input_bias, hidden_bias, projection;
-};
-
 struct Layer {
   Recurrence recurrence;  // all but its weights, and its gates unless they are saved
   Array3 input;           // if packed: [frame][0][column]

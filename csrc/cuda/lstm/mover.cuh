@@ -1,15 +1,14 @@
 // One kernel for every copy with padding, conversion or reordering. A mover lays a grid of octets
-// over each of its jobs, and its `route` says where an octet comes from and goes to.
+// over each of its jobs, and its `route` says where an octet comes from and goes to. One that has
+// an `adjust` changes the values on their way.
 #pragma once
-
-#include <algorithm>
 
 #include "cuda/common/launch.cuh"
 #include "cuda/lstm/octet.cuh"
 
 namespace seqfuse::cuda::lstm {
 
-constexpr int kMoverThreads = 256;
+constexpr int kMoverThreads = 256, kMostJobs = 13;
 
 struct Grid {
   int64_t rows, columns;
@@ -22,15 +21,24 @@ struct Route {
   bool adds = false;
 };
 
+// Each job's first block, and after the last job's, the number of blocks.
+struct JobStarts {
+  unsigned blocks[kMostJobs + 1];
+};
+
 template <class Real, class Mover>
-__global__ void __launch_bounds__(kMoverThreads) move_octets(const __grid_constant__ Mover mover) {
-  const Grid grid = mover.grid(blockIdx.y);
-  const int64_t index = int64_t(blockIdx.x) * kMoverThreads + threadIdx.x;
+__global__ void __launch_bounds__(kMoverThreads)
+    move_octets(const __grid_constant__ Mover mover, const __grid_constant__ JobStarts starts) {
+  unsigned job = 0;
+  while (blockIdx.x >= starts.blocks[job + 1]) ++job;
+  const Grid grid = mover.grid(job);
+  const int64_t index = int64_t(blockIdx.x - starts.blocks[job]) * kMoverThreads + threadIdx.x;
   if (index >= grid.rows * grid.octets_in_row()) return;
-  const Route route =
-      mover.route(blockIdx.y, index / grid.octets_in_row(), index % grid.octets_in_row() * kOctet);
+  const int64_t row = index / grid.octets_in_row(), column = index % grid.octets_in_row() * kOctet;
+  const Route route = mover.route(job, row, column);
   if (route.to.count <= 0) return;
   auto values = load_octet<Real>(route.from);
+  if constexpr (requires { &Mover::adjust; }) mover.adjust(values, job, row, column);
   if (route.adds) {
     const auto before = load_octet<Real>(route.to);
 #pragma unroll
@@ -39,14 +47,21 @@ __global__ void __launch_bounds__(kMoverThreads) move_octets(const __grid_consta
   store_octet(route.to, values);
 }
 
+template <class Real, class Mover>
+void run_mover(const Mover& mover, size_t jobs, cudaStream_t stream) {
+  JobStarts starts{};
+  for (size_t job = 0; job < jobs; ++job) {
+    const Grid grid = mover.grid(job);
+    starts.blocks[job + 1] =
+        starts.blocks[job] + ceil_div(grid.rows * grid.octets_in_row(), kMoverThreads);
+  }
+  launch(move_octets<Real, Mover>, {starts.blocks[jobs], kMoverThreads, 0, stream}, mover, starts);
+}
+
 template <class Mover>
 void run_mover(const Mover& mover, size_t jobs, Dtype dtype, cudaStream_t stream) {
-  int64_t most = 0;
-  for (size_t job = 0; job < jobs; ++job) {
-    most = std::max(most, mover.grid(job).rows * mover.grid(job).octets_in_row());
-  }
-  launch(dtype == Dtype::kFloat64 ? move_octets<double, Mover> : move_octets<float, Mover>,
-         {dim3(ceil_div(most, kMoverThreads), jobs), kMoverThreads, 0, stream}, mover);
+  if (dtype == Dtype::kFloat64) return run_mover<double>(mover, jobs, stream);
+  run_mover<float>(mover, jobs, stream);
 }
 
 }  // namespace seqfuse::cuda::lstm

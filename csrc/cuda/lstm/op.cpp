@@ -88,6 +88,17 @@ cublasHandle_t blas_handle(at::DeviceIndex index) {
   return at::cuda::getCurrentCUDABlasHandle();
 }
 
+bool is_single_step(const args::LstmLayer& given, const at::Tensor& gates) {
+  if (given.steps > 1 || gates.numel() > 0 || given.lengths.defined() || given.is_packed())
+    return false;
+  const auto is_plain = [&](const at::Tensor& weight) {
+    return !weight.defined() ||
+           (weight.dtype() == given.weights[0].input.dtype() && weight.stride(1) == 1);
+  };
+  return std::ranges::all_of(
+      given.weights, [&](const auto& own) { return is_plain(own.input) && is_plain(own.hidden); });
+}
+
 // One pass over a layer, and the owner of its temporaries.
 class Call {
  public:
@@ -102,9 +113,11 @@ class Call {
                           given.steps,
                           given.batch,
                           given.frames,
+                          given.features,
                           given.padded_hidden(),
                           given.has_projection() ? given.outputs : 0,
-                          int(given.directions)};
+                          int(given.directions),
+                          is_single_step(given, gates)};
     plan = choose_plan(problem, device_facts(given.input.device().index()),
                        persistent_kernels(pass, dtype), plan_overrides("lstm"));
     report_plan("lstm", [&] { return describe(problem, plan); });

@@ -1,70 +1,21 @@
 #include "cuda/lstm/plan.h"
 
 #include <algorithm>
-#include <limits>
 #include <sstream>
 
 #include "core/integer.h"
+#include "cuda/lstm/persistent/plan.h"
 #include "cuda/lstm/plan_costs.h"
 
 namespace seqfuse::cuda::lstm {
 namespace {
 
-constexpr int kReservedSharedBytes = 1024;  // by the driver, for each block
-constexpr int kMostTiles = 64;
-constexpr int64_t kSmallTableBytes = 64 << 20;
+constexpr int64_t kWidestFused = 1 << 16;  // a grid has fewer than 2^16 rows of blocks
 
-const char* name_of(Exchange exchange) {
-  return exchange == Exchange::kCluster ? "cluster" : "polled";
-}
-
-bool can_be_persistent(const Problem& problem, const Device& device) {
-  const int64_t places = problem.steps * round_up(problem.batch, kTile) * problem.directions;
-  // The table of turns has 16 bytes a place, also where a packed batch has no frame.
-  const int64_t table_bytes = 16 * places,
-                gate_bytes = 8 * problem.frames * problem.directions * problem.padded_hidden;
-  return problem.dtype != Dtype::kFloat64 && device.limits.architecture >= 80 &&
-         places * problem.padded_hidden <= std::numeric_limits<uint32_t>::max() &&
-         table_bytes <= std::max(gate_bytes, kSmallTableBytes);
-}
-
-// The kernels rely on it: see full_chunks.
-bool is_smallest_that_fits(const PersistentKernel& kernel, int64_t hidden,
-                           std::span<const PersistentKernel> kernels) {
-  return kernel.max_hidden >= hidden &&
-         std::none_of(kernels.begin(), kernels.end(), [&](const PersistentKernel& other) {
-           return other.exchange == kernel.exchange && other.is_exact == kernel.is_exact &&
-                  other.max_hidden >= hidden && other.max_hidden < kernel.max_hidden;
-         });
-}
-
-struct Candidate {
-  Plan plan;
-  double microseconds = std::numeric_limits<double>::infinity();
-};
-
-Candidate lay_out(const Problem& problem, const Device& device, const PersistentKernel& kernel,
-                  int tiles) {
-  const bool is_cluster = kernel.exchange == Exchange::kCluster;
-  Plan plan{&kernel};
-  plan.blocks = std::max<int>(ceil_div(problem.padded_hidden, kernel.units), is_cluster ? 2 : 1);
-  plan.groups = int(ceil_div(problem.batch, kTile * tiles));
-  plan.tiles = tiles;
-  plan.shared_bytes = kernel.fixed_shared_bytes + tiles * kernel.tile_shared_bytes;
-  if (plan.shared_bytes > device.limits.shared_bytes_per_block) return {};
-
-  const int stacked =
-      std::min(kernel.blocks_per_multiprocessor, device.limits.shared_bytes_per_multiprocessor /
-                                                     (plan.shared_bytes + kReservedSharedBytes));
-  const int alone = is_cluster ? device.resident_clusters.at(plan.blocks)
-                               : device.limits.multiprocessors / plan.blocks;
-  if (alone == 0 || stacked == 0) return {};
-  const int teams = plan.groups * problem.directions;
-  const int waves = ceil_div(teams, alone * stacked), teams_of_wave = ceil_div(teams, waves);
-  plan.teams_of_launch = is_cluster ? teams : teams_of_wave;
-  return {plan, folding_microseconds(problem) +
-                    waves * persistent_microseconds(problem, plan, teams_of_wave,
-                                                    ceil_div(teams_of_wave, alone))};
+const char* name_of(const Plan& plan) {
+  if (plan.strategy == Strategy::kPersistent) return name_of(plan.kernel->exchange);
+  if (plan.strategy == Strategy::kStepwise) return "stepwise";
+  return plan.strategy == Strategy::kFused ? "fused" : "single";
 }
 
 void shrink(Device& device, const PlanOverrides& overrides) {
@@ -80,30 +31,41 @@ void shrink(Device& device, const PlanOverrides& overrides) {
       limits.shared_bytes_per_block, limits.shared_bytes_per_multiprocessor - kReservedSharedBytes);
 }
 
+bool can_scale(const Problem& problem, const Device& device) {
+  return problem.dtype == Dtype::kFloat32 && problem.allows_tf32 &&
+         device.limits.architecture >= 80 &&
+         4 * problem.directions * problem.padded_hidden <= kLongestScaledRow;
+}
+
 }  // namespace
 
 Plan choose_plan(const Problem& problem, Device device, std::span<const PersistentKernel> kernels,
                  const PlanOverrides& overrides) {
   shrink(device, overrides);
-  if (!can_be_persistent(problem, device)) return {};
-  Candidate best;
-  if (overrides.allows("stepwise")) best.microseconds = stepwise_microseconds(problem);
-  const int most_tiles = int(std::min<int64_t>(ceil_div(problem.batch, kTile), kMostTiles));
-  const int forced_tiles = int(std::min<int64_t>(overrides.value_or("tiles", 0), most_tiles));
-  for (const PersistentKernel& kernel : kernels) {
-    if (kernel.is_exact != problem.needs_exact_products() ||
-        !overrides.allows(name_of(kernel.exchange)) ||
-
-        !is_smallest_that_fits(kernel, problem.padded_hidden, kernels)) {
-      continue;
-    }
-    for (int tiles = 1; tiles <= most_tiles; ++tiles) {
-      if (forced_tiles > 0 && tiles != forced_tiles) continue;
-      const Candidate candidate = lay_out(problem, device, kernel, tiles);
-      if (candidate.microseconds < best.microseconds) best = candidate;
-    }
+  const auto scales = [&](bool pays) {
+    return can_scale(problem, device) && overrides.value_or("scaled", pays) != 0;
+  };
+  Candidate stepwise, fused{{Strategy::kFused}}, single{{Strategy::kSingle}};
+  stepwise.plan.scales_steps =
+      scales(stepwise_microseconds(problem, true) < stepwise_microseconds(problem, false));
+  if (overrides.allows("stepwise")) {
+    stepwise.microseconds = stepwise_microseconds(problem, stepwise.plan.scales_steps);
   }
-  return best.plan;
+  const bool can_fuse = problem.projection == 0 && problem.padded_hidden <= kWidestFused;
+  if (overrides.allows("single") && can_fuse && problem.is_single_step &&
+      problem.features <= kWidestFused) {
+    single.microseconds = single_step_microseconds(problem, device);
+  }
+  if (overrides.allows("fused") && can_fuse) {
+    fused.microseconds = fused_microseconds(problem, device);
+  }
+  Plan plan = std::ranges::min(
+                  {stepwise, fused, single, best_persistent(problem, device, kernels, overrides)},
+                  {}, &Candidate::microseconds)
+                  .plan;
+  plan.scales_gradients =
+      problem.pass == Pass::kBackward && scales(scaling_gradients_pays(problem));
+  return plan;
 }
 
 std::string describe(const Problem& problem, const Plan& plan) {
@@ -112,12 +74,14 @@ std::string describe(const Problem& problem, const Plan& plan) {
        << seqfuse::name_of(problem.dtype) << " T=" << problem.steps << " N=" << problem.batch
        << " H=" << problem.padded_hidden << " directions=" << problem.directions;
   if (problem.projection > 0) text << " P=" << problem.projection;
-  text << ": ";
-  if (plan.kernel == nullptr) return text.str() + "stepwise";
-  text << name_of(plan.kernel->exchange) << " blocks=" << plan.blocks << " groups=" << plan.groups
-       << " tiles=" << plan.tiles
-       << " launches=" << ceil_div(plan.groups * problem.directions, plan.teams_of_launch);
-  return text.str();
+  text << ": " << name_of(plan);
+  if (plan.strategy == Strategy::kPersistent) {
+    text << " units=" << plan.kernel->units << " blocks=" << plan.blocks
+         << " groups=" << plan.groups << " tiles=" << plan.tiles
+         << " launches=" << ceil_div(plan.groups * problem.directions, plan.teams_of_launch);
+  }
+  return text.str() + (plan.scales_steps ? " scaled_steps" : "") +
+         (plan.scales_gradients ? " scaled_gradients" : "");
 }
 
 }  // namespace seqfuse::cuda::lstm

@@ -15,9 +15,10 @@ struct Problem {
   Pass pass;
   Dtype dtype;
   bool allows_tf32;
-  int64_t steps, batch, frames, padded_hidden;
+  int64_t steps, batch, frames, features, padded_hidden;
   int64_t projection;  // its size, or 0
   int directions;
+  bool is_single_step = false;  // that run_single_step can take
 
   bool needs_exact_products() const { return dtype == Dtype::kFloat32 && !allows_tf32; }
 };
@@ -27,17 +28,30 @@ struct Device {
   std::array<int, kLargestCluster + 1> resident_clusters{};  // by size
 };
 
-// Without a kernel, the plan is "stepwise": a product and a cell kernel for each step.
-struct Plan {
-  const PersistentKernel* kernel = nullptr;
-  int blocks = 0, groups = 0, tiles = 0;  // as in Teams
-  int teams_of_launch = 0;
-  int shared_bytes = 0;
+constexpr int64_t kLongestScaledRow = 32768;
+
+enum class Strategy : uint8_t {
+  kStepwise,   // a cuBLAS product and a cell kernel a step
+  kFused,      // one kernel a step
+  kSingle,     // one kernel for a whole pass of one step
+  kPersistent  // one kernel for all steps
 };
 
-// The plan with the least estimated time. The overrides are the strategy ("cluster", "polled" or
-// "stepwise"), `tiles`, and for a smaller device `architecture`, `multiprocessors` and
-// `shared_bytes`. A strategy that cannot run the problem gives way to "stepwise".
+struct Plan {
+  Strategy strategy = Strategy::kStepwise;
+  const PersistentKernel* kernel = nullptr;  // if persistent
+  int blocks = 0, groups = 0, tiles = 0;     // as in Teams
+  int teams_of_launch = 0;
+  int shared_bytes = 0;
+
+  // Whether float32 takes float16 operands: for each step's product, and for the large gradients.
+  bool scales_steps = false, scales_gradients = false;
+};
+
+// The plan with the least estimated time. The overrides are the strategy ("cluster", "polled",
+// "fused", "single" or "stepwise"), `units`, `tiles`, `scaled`, and for a smaller device
+// `architecture`, `multiprocessors` and `shared_bytes`. A strategy that cannot run the problem
+// gives way to "stepwise".
 Plan choose_plan(const Problem& problem, Device device, std::span<const PersistentKernel> kernels,
                  const PlanOverrides& overrides);
 

@@ -1,85 +1,156 @@
-// The constants are microseconds, fitted to an H100.
+// The constants are microseconds, fitted by least squares to sweeps of forced plans on an H100.
+// There, the chosen persistent plan is 1% slower than the best one, in the mean.
 #include "cuda/lstm/plan_costs.h"
 
 #include <algorithm>
+#include <cmath>
+
+#include "core/integer.h"
 
 namespace seqfuse::cuda::lstm {
 namespace {
 
-// Of a block: what a turn adds when they follow each other, what it takes of a multiprocessor that
-// several blocks share, and a step with one tile, which includes the exchange.
+// What the host spends on a launch, if it is a quick one. A step can take no less.
+constexpr double kHostKernel = 4, kHostProduct = 6;
+constexpr double kBytesOfMicrosecond = 2.7e6;
+constexpr int kFittedMultiprocessors = 132;
+
+enum Arithmetic : uint8_t { k16Bit, kTf32, kExact, kDouble, kScaled };
+
+Arithmetic arithmetic_of(const Problem& problem) {
+  if (problem.dtype == Dtype::kFloat64) return kDouble;
+  if (problem.dtype != Dtype::kFloat32) return k16Bit;
+  return problem.allows_tf32 ? kTf32 : kExact;
+}
+
 struct TurnCosts {
-  double serial, busy, alone;
+  double fixed;
+  double cells;     // for 16 units
+  double weights;   // for 16 units of 256 inputs
+  double packets;   // for 256 units received
+  double overflow;  // for 32 blocks of weights in shared memory
+  double exchange;  // what a step adds if no other tile hides it
+  double idle;      // the part of a turn that another block on the multiprocessor can use
 };
 
-// `weights` counts a block's weights in units of 16 x 256 cells.
-TurnCosts cluster_costs(const Problem& problem, const Plan& plan, double weights) {
-  const double cells = plan.kernel->units / 16.0;
-  const bool forward = problem.pass == Pass::kForward;
-  double busy = forward ? 0.09 * cells + 0.19 * weights : 0.13 * cells + 0.125 * weights;
-  if (problem.dtype == Dtype::kFloat32) busy *= forward ? 1.15 : 1.6;
-  const double serial = 0.22 + 0.65 * busy;
-  return {serial, busy, serial + 0.01 * plan.blocks};
+// [exchange][pass][arithmetic]
+constexpr TurnCosts kTurns[2][2][3] = {{{{0.183, 0.074, 0.059, 0.157, 0.000, 0.058, 0.260},
+                                         {0.189, 0.075, 0.094, 0.129, 0.000, 0.067, 0.264},
+                                         {0.295, 0.195, 0.334, 0.216, 0.000, 0.157, 0.652}},
+                                        {{0.110, 0.124, 0.032, 0.091, 0.000, 0.034, 0.223},
+                                         {0.246, 0.045, 0.094, 0.175, 0.000, 0.043, 0.319},
+                                         {0.210, 0.110, 0.157, 0.161, 0.000, 0.056, 0.324}}},
+                                       {{{0.253, 0.223, 0.022, 0.027, 0.120, 0.444, 0.345},
+                                         {0.289, 0.188, 0.035, 0.027, 0.098, 0.447, 0.330},
+                                         {0.446, 0.346, 0.063, 0.056, 0.000, 0.471, 0.150}},
+                                        {{0.416, 0.047, 0.007, 0.098, 0.243, 0.480, 0.356},
+                                         {0.275, 0.101, 0.000, 0.228, 0.218, 0.642, 0.229},
+                                         {0.300, 0.200, 0.100, 0.150, 0.000, 0.550, 0.150}}}};
+
+struct StepCosts {
+  double fixed;
+  double weights;  // for a million
+  double terms;    // for a billion
+  double cells;    // for a million
+};
+
+// [pass][arithmetic]
+constexpr StepCosts kSteps[2][5] = {{{5.1, 0.42, 2.6, 12},
+                                     {6.4, 1.2, 4.1, 26},
+                                     {5.9, 1.0, 52, 35},
+                                     {5.9, 1.7, 32, 48},
+                                     {7.2, 0.49, 2.0, 37}},
+                                    {{6.6, 0.51, 3.0, 13},
+                                     {7.7, 1.5, 4.8, 37},
+                                     {6.9, 1.3, 29, 101},
+                                     {6.8, 2.5, 39, 59},
+                                     {9.2, 0.51, 3.5, 29}}};
+
+// [pass][is float64], with the batch padded to whole tiles.
+constexpr StepCosts kFusedSteps[2][2] = {{{1.9, 0, 81, 80}, {2.5, 0, 209, 115}},
+                                         {{2.3, 0, 195, 68}, {2.5, 0, 401, 88}}};
+
+double recurrent_weights(const Problem& problem) {
+  const auto hidden = double(problem.padded_hidden);
+  return problem.directions * hidden *
+         (problem.projection > 0 ? 5 * double(problem.projection) : 4 * hidden);
 }
 
-TurnCosts polled_costs(const Problem& problem, const Plan& plan, double weights, int teams) {
-  const double wait = plan.tiles == 1 ? 0.9 : 1.2;
-  weights += 0.8 * std::max(weights - 4, 0.0);  // those past 4 come from shared memory
-  if (problem.pass == Pass::kForward) {
-    const double serial = 0.5 + 0.05 * weights;
-    return {serial, 0.7 * serial, wait + 0.13 * weights};
-  }
-  constexpr double kMailThatStaysInL2 = 24e6;
-  const double traffic = weights * size_of(problem.dtype);
-  const double mail = double(teams) * plan.tiles * plan.kernel->tile_mail_bytes;
-  const double serial = 0.48 + traffic * (mail > kMailThatStaysInL2 ? 0.14 : 0.06);
-  return {serial, 0.7 * serial, wait + 0.1 * traffic};
+double work_microseconds(const StepCosts& costs, double weights, double rows, double units) {
+  return weights * (costs.weights * 1e-6 + rows * costs.terms * 1e-9) +
+         rows * units * costs.cells * 1e-6;
 }
 
-// Of cuBLAS, at the sizes of a step.
-double product_microseconds(const Problem& problem, double rows, double weights) {
-  const double rate = problem.needs_exact_products() ? 4e7 : 1.1e9 / size_of(problem.dtype);
-  constexpr double kBytesOfMicrosecond = 5e6;
-  return problem.directions * weights *
-         std::max(2 * rows / rate, size_of(problem.dtype) / kBytesOfMicrosecond);
+// For kernels without tensor cores, which a smaller device slows more than the others.
+double slowdown(const Device& device) {
+  return double(kFittedMultiprocessors) / device.limits.multiprocessors;
 }
 
 }  // namespace
 
-double stepwise_microseconds(const Problem& problem) {
-  // A product and a kernel; the host is a quick one.
-  constexpr double kHostPair = 10;
-  const double device_pair =
-      4 + size_of(problem.dtype) * 1.25 + (problem.pass == Pass::kBackward ? 1.5 : 0);
-  const auto batch = double(problem.batch), hidden = double(problem.padded_hidden);
+double stepwise_microseconds(const Problem& problem, bool is_scaled) {
+  const StepCosts& costs = kSteps[int(problem.pass)][is_scaled ? kScaled : arithmetic_of(problem)];
   const int pairs = problem.projection > 0 ? 2 : 1;
-  const double weights =
-      problem.projection > 0 ? 5 * hidden * double(problem.projection) : 4 * hidden * hidden;
-  const double cell_bytes = batch * problem.directions * hidden * size_of(problem.dtype);
+  const double weights = recurrent_weights(problem);
   const double on_device =
-      pairs * device_pair + product_microseconds(problem, batch, weights) + cell_bytes * 3e-6;
-  return 4 + double(problem.steps) * std::max(on_device, pairs * kHostPair);
+      pairs * costs.fixed + work_microseconds(costs, weights, double(problem.batch),
+                                              double(problem.directions * problem.padded_hidden));
+  const double on_host = pairs * (kHostProduct + kHostKernel) + (is_scaled ? 2 * kHostKernel : 0);
+  const double scaling = is_scaled ? 5 + 8 * weights / kBytesOfMicrosecond : 0;
+  return 4 + scaling + double(problem.steps) * std::max(on_device, on_host);
+}
+
+double fused_microseconds(const Problem& problem, const Device& device) {
+  const StepCosts& costs = kFusedSteps[int(problem.pass)][problem.dtype == Dtype::kFloat64];
+  const double work =
+      work_microseconds(costs, recurrent_weights(problem), double(round_up(problem.batch, kTile)),
+                        double(problem.directions * problem.padded_hidden));
+  return 4 + double(problem.steps) * std::max(costs.fixed + work * slowdown(device), kHostKernel);
+}
+
+double single_step_microseconds(const Problem& problem, const Device& device) {
+  const auto hidden = double(problem.padded_hidden);
+  const double weights = 4 * problem.directions * hidden * (hidden + double(problem.features));
+  const double terms = weights * double(round_up(problem.batch, kTile));
+  const double own =
+      terms * (problem.dtype == Dtype::kFloat64 ? 250e-9 : 125e-9) * slowdown(device);
+  const double staging = 2 * weights * size_of(problem.dtype) / kBytesOfMicrosecond;
+  return own - staging - kHostKernel - kHostProduct;
+}
+
+bool scaling_gradients_pays(const Problem& problem) {
+  // The conversions cost as much as products 700 wide, and their launches 22 µs.
+  const auto width = double(problem.padded_hidden + 2 * problem.features);
+  const auto cells = double(problem.frames * problem.directions * problem.padded_hidden);
+  return cells * (width - 700) * 1.6e-8 > 22;
 }
 
 double folding_microseconds(const Problem& problem) {
   if (problem.projection == 0) return 0;
-  const double frames = double(problem.steps) * double(problem.batch),
-               hidden = double(problem.padded_hidden);
+  const auto hidden = double(problem.padded_hidden), frames = double(problem.frames);
   const double rows = 4 * hidden + frames * (problem.pass == Pass::kForward ? 1 : 6);
-  return 30 + product_microseconds(problem, rows, hidden * double(problem.projection));
+  const double weights = problem.directions * hidden * double(problem.projection);
+  return 30 + work_microseconds(kSteps[0][arithmetic_of(problem)], weights, rows, 0);
 }
 
 double persistent_microseconds(const Problem& problem, const Plan& plan, int teams, int stacked) {
+  constexpr double kMailThatStaysInL2 = 24e6;
   const PersistentKernel& kernel = *plan.kernel;
-  // A last chunk that is not full costs about half as much for what it lacks.
-  const double weights = kernel.units * (kernel.max_hidden + plan.blocks * kernel.units) / 8192.0;
-  const TurnCosts turn = kernel.exchange == Exchange::kCluster
-                             ? cluster_costs(problem, plan, weights)
-                             : polled_costs(problem, plan, weights, teams);
-  // Blocks that share a multiprocessor slow each other a little before it is full, too.
-  const double latency = std::max(turn.alone, plan.tiles * turn.serial) * (0.9 + 0.1 * stacked);
-  const double step = std::max(latency, stacked * plan.tiles * turn.busy);
-  return 6 + plan.tiles + double(problem.steps) * step * (kernel.is_exact ? 1.6 : 1);
+  const TurnCosts& costs = kTurns[int(kernel.exchange)][int(problem.pass)][arithmetic_of(problem)];
+  const double weights = kernel.units * kernel.max_hidden / 4096.0;
+  const double mail = double(teams) * plan.tiles * kernel.tile_mail_bytes;
+  const double turn = (costs.fixed + costs.cells * kernel.units / 16 + costs.weights * weights +
+                       costs.packets * plan.blocks * kernel.units / 256 +
+                       costs.overflow * kernel.shared_weights / 32) *
+                      std::clamp(mail / kMailThatStaysInL2, 1.0, 2.0);
+
+  // A second tile hides most of the exchange, and a third the rest.
+  const double alone = turn + costs.exchange, serial = plan.tiles * turn;
+  const double latency =
+      plan.tiles == 1 ? alone : std::sqrt(std::hypot(alone * alone, serial * serial));
+  const double step = latency + (stacked - 1) * plan.tiles * (turn - costs.idle);
+  const double loading = 3 + weights * (problem.dtype == Dtype::kFloat32 ? 1.7 : 0.7);
+  return loading + plan.tiles + double(problem.steps) * step;
 }
 
 }  // namespace seqfuse::cuda::lstm

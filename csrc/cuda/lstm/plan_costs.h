@@ -5,7 +5,13 @@
 
 namespace seqfuse::cuda::lstm {
 
-double stepwise_microseconds(const Problem& problem);
+double stepwise_microseconds(const Problem& problem, bool is_scaled);
+double fused_microseconds(const Problem& problem, const Device& device);
+
+// Less what the other strategies spend around their steps.
+double single_step_microseconds(const Problem& problem, const Device& device);
+
+bool scaling_gradients_pays(const Problem& problem);
 
 // What taking a projection out of the recurrence adds.
 double folding_microseconds(const Problem& problem);

@@ -42,9 +42,15 @@ void add_initial_product(const Context& context, const Forward& pass) {
               pass.gates, context.stream);
 }
 
-// One direction's columns of the caller's output, or of its gradient.
-Array3 frames_of(const Recurrence& pass, const Matrix& output, int direction) {
-  return output.column_band(direction, pass.directions).as_frames(pass.frames().size);
+// Between the caller's output, or its gradient, and a work matrix that pads each direction.
+void copy_outputs(const Context& context, const Recurrence& pass, const Matrix& callers,
+                  const Matrix& rows, Way way) {
+  Copies copies(pass);
+  for (int direction = 0; direction < pass.directions; ++direction) {
+    copies.add_frames(callers.column_band(direction, pass.directions).as_frames(pass.frames().size),
+                      rows.column_band(direction, pass.directions), way);
+  }
+  copies.launch(context.stream);
 }
 
 }  // namespace
@@ -58,19 +64,13 @@ void run_folded(const Context& context, const Plan& plan, const Forward& pass) {
 
   const Matrix projected = context.rows_like(pass, pass.padded_outputs);
   context.multiply_rows(pass, projected, inner.output, pass.projection, /*transposes_weight=*/true);
-  for (int direction = 0; direction < pass.directions; ++direction) {
-    scatter_frames(pass.frames(), projected.column_band(direction, pass.directions),
-                   frames_of(pass, pass.output, direction), context.stream);
-  }
+  copy_outputs(context, pass, pass.output, projected, Way::kToCaller);
   read_ends(pass, End::kLast, projected, pass.initial.hidden, pass.final.hidden, context.stream);
 }
 
 Matrix run_folded(const Context& context, const Plan& plan, const Backward& pass) {
   const Matrix grad_projected = context.rows_like(pass, pass.padded_outputs);
-  for (int direction = 0; direction < pass.directions; ++direction) {
-    gather_frames(pass.frames(), frames_of(pass, pass.grad_output, direction),
-                  grad_projected.column_band(direction, pass.directions), context.stream);
-  }
+  copy_outputs(context, pass, pass.grad_output, grad_projected, Way::kToStaged);
   add_to_ends(pass, End::kLast, pass.grad_final.hidden, grad_projected, context.stream);
 
   const bool trains_weights = pass.hidden_before.data != nullptr;
@@ -91,7 +91,8 @@ Matrix run_folded(const Context& context, const Plan& plan, const Backward& pass
   if (!trains_weights) return bias_rows;
 
   finish_projection(context, pass, grad_projected, inner.hidden_before);
-  context.sum_outer_products(pass, pass.grad_projection, grad_before, inner.hidden_before,
+  context.sum_outer_products(pass.directions, pass.grad_projection, grad_before,
+                             inner.hidden_before,
                              /*accumulates=*/true);
   return bias_rows;
 }
@@ -103,7 +104,7 @@ void finish_projection(const Context& context, const Backward& pass, const Matri
   add_to_ends(pass, End::kFirst, pass.initial.hidden, pass.hidden_before, context.stream);
   const Matrix unprojected = context.rows_like(pass, pass.padded_hidden);
   recompute_hidden(pass, unprojected, context.stream);
-  context.sum_outer_products(pass, pass.grad_projection, grad_projected, unprojected);
+  context.sum_outer_products(pass.directions, pass.grad_projection, grad_projected, unprojected);
 }
 
 }  // namespace seqfuse::cuda::lstm

@@ -4,30 +4,51 @@
 
 #include <cuda_runtime_api.h>
 
-#include <span>
+#include <vector>
 
 #include "cuda/lstm/views.h"
 
 namespace seqfuse::cuda::lstm {
 
+enum class Way : uint8_t { kToStaged, kToCaller };
+
 // A parameter or its gradient, and its padded place among the work matrices.
 struct WeightCopy {
   Matrix parameter, staged;
   bool has_gates;  // the parameter's row g * hidden + u is staged in row u * 4 + g
+  Way way;
 };
 
-void stage_weights(std::span<const WeightCopy> copies, cudaStream_t stream);
-void unstage_weights(std::span<const WeightCopy> copies, cudaStream_t stream);
+// Padding becomes zeros. Without `rows`, nothing else is written.
+struct FrameCopy {
+  Batch batch;
+  Array3 frames;
+  Matrix rows;
+  Way way;
+};
 
-// Both turn padding into zeros.
-void gather_frames(const Batch& batch, const Array3& frames, const Matrix& rows,
-                   cudaStream_t stream);
-void scatter_frames(const Batch& batch, const Matrix& rows, const Array3& frames,
-                    cudaStream_t stream);
+// Copies that do not depend on each other, in one launch: each launch costs a small pass 5%.
+class Copies {
+ public:
+  explicit Copies(const Recurrence& pass) : pass_(pass) {}
 
-// Both do nothing where there is no padding.
-void clear_padding_frames(const Batch& batch, const Matrix& frames, cudaStream_t stream);
-void clear_padding_rows(const Batch& batch, const Matrix& rows, cudaStream_t stream);
+  void add_weight(const WeightCopy& copy) { weights_.push_back(copy); }
+  // One for each direction's band of `staged`, unless that is absent.
+  void add_weights(const Parameters* parameters, Matrix Parameters::*which, const Matrix& staged,
+                   Way way);
+  void add_frames(const Array3& frames, const Matrix& rows, Way way);
+
+  // Both do nothing where there is no padding.
+  void clear_padding_frames(const Matrix& frames);
+  void clear_padding_rows(const Matrix& rows);
+
+  void launch(cudaStream_t stream) const;
+
+ private:
+  const Recurrence& pass_;
+  std::vector<WeightCopy> weights_;
+  std::vector<FrameCopy> frames_;
+};
 
 // A state in the order of the slots: [directions * batch.size][H or P].
 struct StagedState {

@@ -14,8 +14,11 @@ bool run_persistent(const Context& context, const Plan& plan, const Forward& pas
 std::optional<Matrix> run_persistent(const Context& context, const Plan& plan,
                                      const Backward& pass);
 
-void run_stepwise(const Context& context, const Forward& pass);
-void run_stepwise(const Context& context, const Backward& pass);
+void run_stepwise(const Context& context, const Plan& plan, const Forward& pass);
+void run_stepwise(const Context& context, const Plan& plan, const Backward& pass);
+
+void run_fused(const Context& context, const Forward& pass);
+void run_fused(const Context& context, const Backward& pass);
 
 // For a projection with a persistent plan.
 void run_folded(const Context& context, const Plan& plan, const Forward& pass);
@@ -26,16 +29,23 @@ void finish_projection(const Context& context, const Backward& pass, const Matri
                        const Matrix& unprojected_before);
 
 inline void run_steps(const Context& context, const Plan& plan, const Forward& pass) {
-  if (plan.kernel != nullptr && pass.has_projection()) return run_folded(context, plan, pass);
-  if (plan.kernel == nullptr || !run_persistent(context, plan, pass)) run_stepwise(context, pass);
+  if (plan.strategy == Strategy::kFused) return run_fused(context, pass);
+  if (plan.strategy == Strategy::kPersistent) {
+    if (pass.has_projection()) return run_folded(context, plan, pass);
+    if (run_persistent(context, plan, pass)) return;
+  }
+  run_stepwise(context, plan, pass);
 }
 
 inline Matrix run_steps(const Context& context, const Plan& plan, const Backward& pass) {
-  if (plan.kernel != nullptr) {
+  if (plan.strategy == Strategy::kPersistent) {
     if (pass.has_projection()) return run_folded(context, plan, pass);
     if (const auto bias_rows = run_persistent(context, plan, pass)) return *bias_rows;
   }
-  context.scoped([&] { run_stepwise(context, pass); });
+  context.scoped([&] {
+    plan.strategy == Strategy::kFused ? run_fused(context, pass)
+                                      : run_stepwise(context, plan, pass);
+  });
   return pass.grad_gates;
 }
 

@@ -43,8 +43,12 @@ struct Matrix {
         advanced(index * height * row_stride), dtype, height, columns, row_stride, column_stride};
   }
 
+  Matrix column_range(int64_t first, int64_t count) const {
+    return {advanced(first * column_stride), dtype, rows, count, row_stride, column_stride};
+  }
+
   Matrix column_band(int64_t index, int64_t parts) const {
-    return transposed().row_band(index, parts).transposed();
+    return column_range(index * (columns / parts), columns / parts);
   }
 
   Array3 as_frames(int64_t batch) const {
@@ -60,6 +64,11 @@ struct Matrix {
   void* advanced(int64_t elements) const {
     return data == nullptr ? nullptr : static_cast<std::byte*>(data) + elements * size_of(dtype);
   }
+};
+
+// One direction's parameters, or their gradients, in PyTorch's shapes. A bias is one column.
+struct Parameters {
+  Matrix input, hidden, input_bias, hidden_bias, projection;
 };
 
 // What a sequence does in one step of one direction.
@@ -90,7 +99,7 @@ struct Batch {
   SEQFUSE_INLINE int64_t length(int64_t sequence) const {
     if (lengths == nullptr) return steps;
     const int64_t given = lengths[sequence];
-    return given < 0 || given > steps ? 0 : given;  // gather_frames reports those
+    return given < 0 || given > steps ? 0 : given;  // staging the frames reports those
   }
 
   SEQFUSE_INLINE int64_t row(int64_t time, int64_t sequence) const {
@@ -150,7 +159,7 @@ struct Backward : Recurrence {
   Matrix grad_output;  // like the output, or absent
   State grad_final, grad_initial;
   Matrix grad_gates;       // like the gates, and perhaps the same memory
-  Matrix hidden_before;    // [rows][directions * P] what each step multiplied; absent if not needed
+  Matrix hidden_before;    // [rows][directions * P] what each step multiplied; strided, or absent
   Matrix grad_projection;  // like the projection; needed together with hidden_before
 };
 

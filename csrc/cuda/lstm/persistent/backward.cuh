@@ -8,20 +8,24 @@
 
 namespace seqfuse::cuda::lstm {
 
-template <class T, int kPlanes_, Exchange kExchange_, int kUnits_, int kChunks>
+template <class T, int kPlanes_, Exchange kExchange_, int kUnits_, int kChunks, int kHeld = 8>
 class BackwardBlock {
  public:
   using Arguments = PersistentBackward;
   using Channel = ReduceScatter<T, kExchange_, kUnits_, kChunks>;
   static constexpr Exchange kExchange = kExchange_;
   static constexpr int kPlanes = kPlanes_, kUnits = kUnits_, kThreads = Channel::kThreads;
-  static constexpr int kMaxHidden = kChunks * kThreads, kOctets = kUnits / 8;
+  static constexpr int kMaxHidden = kChunks * kThreads,
+                       kMinHidden = full_chunks(kChunks) * kThreads;
+  // In float32, a band of units shares a scale: as many as always lie in one warp.
+  static constexpr int kBand = !kScaled<T> || kUnits % kWarpSize == 0 ? kUnits : 16;
+  static constexpr int kOctets = kUnits / 8, kBands = kUnits / kBand;
 
-  using WarpWeights = Weights<T, kPlanes, kOctets, kChunks, kThreads, /*kTransposed=*/true>;
+  using WarpWeights = Weights<T, kPlanes, kOctets, kChunks, kThreads, kHeld, /*kTransposed=*/true>;
 
   struct alignas(16) Operands {
     uint2 planes[kPlanes][kTile][kUnits + 8];  // the spare columns spread loads over the banks
-    float inverse_scales[kTile];
+    float inverse_scales[kBands][kTile];
   };
   using GateInputs = SavedGates<T>[kUnits * kTile];
   using OtherInputs =
@@ -55,7 +59,7 @@ class BackwardBlock {
         operand_out_(shared.operands->planes[0][seat_.member][seat_.local_unit]),
         operands_in_(
             reinterpret_cast<uint4*>(shared.operands->planes[0][seat_.lane / 4])[seat_.lane % 4]),
-        scale_out_(shared.operands->inverse_scales[seat_.member]),
+        scale_out_(shared.operands->inverse_scales[seat_.local_unit / kBand][seat_.member]),
         scales_in_(reinterpret_cast<float2*>(shared.operands->inverse_scales)[seat_.lane % 4]),
         first_owner_(pinned(Share<T, kUnits>::first_owner())) {}
 
@@ -67,7 +71,7 @@ class BackwardBlock {
 
  private:
   using Math = MathOf<kPlanes>;
-  static constexpr int kChains = kChunks == 1 ? 2 : 1;
+  static constexpr int kChains = kChunks * kBands == 1 ? 2 : 1;
   static constexpr int kPlaneSize = kTile * (kUnits + 8);
 
   // What the forward pass left of a cell. All zeros if the cell is not active.
@@ -90,6 +94,8 @@ class BackwardBlock {
   __device__ void take_turns() {
     channel_.request(turns_.at(0).round());
     turns_.run(
+        kExchange == Exchange::kPolled && seat_.prefetches(),
+        [&](const Turn& turn) { prefetch(turn); },
         [&](const Turn& turn, uint32_t slot) { fetch(turn, slot); },
         [&](const Turn& turn, const Turn& next, uint32_t index) { take(turn, next, index); });
   }
@@ -97,6 +103,13 @@ class BackwardBlock {
   // Whether the thread's 16-bit output gradient is the upper half of its word.
   __device__ uint32_t upper_half(const Turn& turn) const {
     return sizeof(T) == 2 ? (turn.output + seat_.unit) % 2 : 0;
+  }
+
+  __device__ void prefetch(const Turn& turn) const {
+    prefetch_to_l2(seat_.template element<SavedGates<T>>(pass_.gates, turn.cell));
+    prefetch_to_l2(seat_.template element<float>(pass_.cells, turn.cell));
+    prefetch_to_l2_if(pass_.grad_output.data != nullptr,
+                      seat_.template element<T>(pass_.grad_output, turn.output));
   }
 
   __device__ void fetch(const Turn& turn, uint32_t slot) const {
@@ -151,7 +164,7 @@ class BackwardBlock {
     const bool stores = seat_.is_stored() && turn.is(Turn::kActive);
     seat_.store(stores, pass_.grad_gates, turn.cell, StoredGates<T>::from(grad_sums));
     seat_.store(stores && pass_.hidden_before.data != nullptr && !turn.is(Turn::kLastStep),
-                pass_.hidden_before, turn.cell_after,
+                pass_.hidden_before, turn.state_after,
                 T(turn.is(Turn::kCutAfter) ? 0 : hidden_state(saved.gates, saved.tanh_cell)));
   }
 
@@ -160,10 +173,10 @@ class BackwardBlock {
   __device__ void share_with_block(uint32_t parity, Gates<float> grad_sums, bool cut) {
     if constexpr (kScaled<T>) {
       const auto [i, f, g, o] = grad_sums;
-      const Scale scale = Scale::for_bits(largest_of_sequence(
+      const Scale scale = Scale::for_bits(largest_of_band(
           magnitude_bits(fmaxf(fmaxf(fabsf(i), fabsf(f)), fmaxf(fabsf(g), fabsf(o))))));
       grad_sums = grad_sums * scale.factor;
-      if (seat_.unit % kUnits == 0) *scale_out_[parity] = scale.inverse;
+      if (seat_.unit % kBand == 0) *scale_out_[parity] = scale.inverse;
     }
 #pragma unroll
     for (int plane = 0; plane < kPlanes; ++plane) {
@@ -177,20 +190,20 @@ class BackwardBlock {
     }
   }
 
-  __device__ uint32_t largest_of_sequence(uint32_t mine) const {
-    if constexpr (kUnits == kWarpSize) return __reduce_max_sync(kAllLanes, mine);
-    const bool upper = first_owner_ % 2 == 1;
+  __device__ uint32_t largest_of_band(uint32_t mine) const {
+    if constexpr (kBand == kWarpSize) return __reduce_max_sync(kAllLanes, mine);
+    const bool upper = (kBands == 1 ? first_owner_ : seat_.lane / kBand) % 2 == 1;
     const uint32_t of_lower = __reduce_max_sync(kAllLanes, upper ? 0 : mine);
     const uint32_t of_upper = __reduce_max_sync(kAllLanes, upper ? mine : 0);
     return upper ? of_upper : of_lower;
   }
 
   __device__ void multiply_and_send(uint32_t parity, Round round) {
-    Chains<kChains> sums[kChunks];
-    float2 factors{1, 1};
-    if constexpr (kScaled<T>) {
-      factors = *scales_in_[parity];
-      factors = {factors.x * weights_.inverse_scale(), factors.y * weights_.inverse_scale()};
+    float2 factors[kBands];
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      const float2 scales = kScaled<T> ? scales_in_[parity][band * kTile / 2] : float2{1, 1};
+      factors[band] = {scales.x * weights_.inverse_scale(), scales.y * weights_.inverse_scale()};
     }
     uint4 operands[kOctets][kPlanes];
 #pragma unroll
@@ -200,13 +213,20 @@ class BackwardBlock {
     }
 #pragma unroll
     for (int chunk = 0; chunk < kChunks; ++chunk) {
+      Chains<kChains> sums[kBands];
 #pragma unroll
       for (int octet = 0; octet < kOctets; ++octet) {
         weights_.block(octet, chunk)
-            .multiply([&](int plane) { return operands[octet][plane]; }, sums[chunk]);
+            .multiply([&](int plane) { return operands[octet][plane]; }, sums[octet * 8 / kBand]);
       }
-      send(round, chunk, sums[chunk].of_sequence(0, factors.x),
-           sums[chunk].of_sequence(1, factors.y));
+      float4 even = sums[0].of_sequence(0, factors[0].x),
+             odd = sums[0].of_sequence(1, factors[0].y);
+#pragma unroll
+      for (int band = 1; band < kBands; ++band) {
+        even = even + sums[band].of_sequence(0, factors[band].x);
+        odd = odd + sums[band].of_sequence(1, factors[band].y);
+      }
+      send(round, chunk, even, odd);
     }
   }
 

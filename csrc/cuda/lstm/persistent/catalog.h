@@ -25,10 +25,11 @@ enum class Exchange : uint8_t {
 struct PersistentKernel {
   const void* entry;
   Exchange exchange;
-  bool is_exact;   // to float32's full accuracy
-  int units;       // of a block
-  int max_hidden;  // of a team
+  bool is_exact;               // to float32's full accuracy
+  int units;                   // of a block
+  int min_hidden, max_hidden;  // of a team
   int threads;
+  int shared_weights;             // blocks of 32 x 32 that do not fit the registers
   int blocks_per_multiprocessor;  // that the registers allow
   int fixed_shared_bytes, tile_shared_bytes;
   int tile_mail_bytes;  // in global memory

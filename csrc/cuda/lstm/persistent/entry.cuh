@@ -1,8 +1,12 @@
 // Turns a ForwardBlock or BackwardBlock into a kernel and its line in the catalog.
 #pragma once
 
+#include <array>
 #include <cstddef>
+#include <vector>
 
+#include "cuda/common/dtype.cuh"
+#include "cuda/common/launch.cuh"
 #include "cuda/lstm/persistent/catalog.h"
 
 namespace seqfuse::cuda::lstm {
@@ -27,12 +31,23 @@ PersistentKernel describe() {
           Block::kExchange,
           Block::kPlanes == 2,
           Block::kUnits,
+          Block::kMinHidden,
           Block::kMaxHidden,
           Block::kThreads,
+          Block::WarpWeights::kInShared * Block::kThreads / kWarpSize,
           kBlocksPerMultiprocessor,
           sizeof(typename Block::Shared),
           2 * sizeof(typename Block::Channel::Box) + sizeof(typename Block::Tile),
           Block::Channel::kMailBytes};
+}
+
+// `list<T>()` gives a vector of kernels. float64 has none.
+template <class List>
+std::span<const PersistentKernel> listed_once(Dtype dtype, const List& list) {
+  static const std::array lists{list.template operator()<__half>(),
+                                list.template operator()<__nv_bfloat16>(),
+                                list.template operator()<float>(), std::vector<PersistentKernel>()};
+  return lists.at(size_t(dtype));
 }
 
 std::span<const PersistentKernel> forward_kernels(Dtype dtype);

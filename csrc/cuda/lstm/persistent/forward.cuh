@@ -7,7 +7,7 @@
 
 namespace seqfuse::cuda::lstm {
 
-template <class T, int kPlanes_, Exchange kExchange_, int kUnits_, int kChunks>
+template <class T, int kPlanes_, Exchange kExchange_, int kUnits_, int kChunks, int kHeld = 8>
 class ForwardBlock {
  public:
   using Arguments = PersistentForward;
@@ -15,10 +15,12 @@ class ForwardBlock {
   static constexpr Exchange kExchange = kExchange_;
   static constexpr int kPlanes = kPlanes_, kUnits = kUnits_, kThreads = Channel::kThreads;
   static constexpr int kSplits = Channel::kSplits, kMaxHidden = kChunks * kSplits * kChunk;
+  static constexpr int kMinHidden =
+      kExchange == Exchange::kPolled ? full_chunks(kChunks) * kSplits * kChunk : 0;
 
   static constexpr int kWarps = kThreads / kWarpSize, kOctets = kUnits / 8 / (kWarps / kSplits);
 
-  using WarpWeights = Weights<T, kPlanes, kOctets, kChunks, kThreads, /*kTransposed=*/false>;
+  using WarpWeights = Weights<T, kPlanes, kOctets, kChunks, kThreads, kHeld, /*kTransposed=*/false>;
   using Shares = float4[kSplits][kTile][kUnits + 1];  // the spare column spreads stores over banks
   using Inputs = StoredGates<T>[kUnits * kTile];
 
@@ -94,8 +96,14 @@ class ForwardBlock {
     if (seat_.is_real()) bias_ = load_bias<float>(pass_.biases, seat_.wide_unit());
     channel_.request(turns_.at(0).round());
     turns_.run(
+        kExchange == Exchange::kPolled && seat_.prefetches(),
+        [&](const Turn& turn) { prefetch(turn); },
         [&](const Turn& turn, uint32_t slot) { fetch(turn, slot); },
         [&](const Turn& turn, const Turn& next, uint32_t index) { take(turn, next, index); });
+  }
+
+  __device__ void prefetch(const Turn& turn) const {
+    prefetch_to_l2(seat_.template element<StoredGates<T>>(pass_.gates, turn.cell));
   }
 
   __device__ void fetch(const Turn& turn, uint32_t slot) const {

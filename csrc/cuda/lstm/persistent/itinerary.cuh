@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/common/ptx_async_copy.cuh"
+#include "cuda/common/ptx_memory.cuh"
 #include "cuda/lstm/persistent/kernels.h"
 #include "cuda/lstm/persistent/pinned.cuh"
 
@@ -35,9 +36,11 @@ class Itinerary {
   }
 
   // Calls `take(turn, next turn, index)` for each turn, which must pass a __syncthreads. By then,
-  // what `fetch(turn, index % kInputRing)` asked for with copy_async has arrived.
-  template <class Fetch, class Take>
-  __device__ void run(const Fetch& fetch, const Take& take) {
+  // what `fetch(turn, index % kInputRing)` asked for with copy_async has arrived. If the thread
+  // `prefetches`, `prefetch(turn)` comes earlier still.
+  template <class Prefetch, class Fetch, class Take>
+  __device__ void run(bool prefetches, const Prefetch& prefetch, const Fetch& fetch,
+                      const Take& take) {
 #pragma unroll
     for (int index = 0; index < kInputsAhead; ++index) {
       fetch(at(index), index);
@@ -57,6 +60,9 @@ class Itinerary {
       next = at(index + 1);
       later = at(index + 1 + kInputsAhead);
       take(turn, next, index);
+      if (!prefetches) continue;
+      prefetch_to_l2(source_ + kPrefetchesAhead * kTile);
+      if (const Turn far = at(index + kPrefetchesAhead); far.is(Turn::kActive)) prefetch(far);
     }
     await_copies<0>();
   }

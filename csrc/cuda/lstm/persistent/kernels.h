@@ -8,9 +8,10 @@
 
 namespace seqfuse::cuda::lstm {
 
-// How many turns early a turn's inputs are fetched, which covers a miss in memory and in the TLB,
-// and how early its row of the table.
-constexpr int kInputsAhead = 3, kTurnsAhead = 2 * (kInputsAhead + 1);
+// How many turns early a turn's inputs are fetched into shared memory, prefetched into L2, and
+// found in the table.
+constexpr int kInputsAhead = 3, kPrefetchesAhead = 8, kTurnsAhead = 16;
+static_assert(kTurnsAhead > kPrefetchesAhead + kInputsAhead);
 
 // One exchange of a tile. Its two mailboxes take turns, and each alternates between two phases.
 struct Round {
@@ -37,8 +38,9 @@ struct alignas(16) Turn {
   };
   static constexpr int kFlagBits = 8;
 
-  // Where the direction's unit 0 is: among all cells, among all outputs, and a step later.
-  uint32_t cell, output, cell_after;
+  // Where the direction's unit 0 is: among all cells, among all outputs, and in the next step's
+  // row of hidden_before.
+  uint32_t cell, output, state_after;
   uint32_t box_and_flags;
 
   SEQFUSE_INLINE bool is(uint32_t flag) const { return (box_and_flags & flag) != 0; }
@@ -51,10 +53,11 @@ struct alignas(16) Turn {
 struct Teams {
   int blocks, groups, tiles;  // blocks and tiles of each team
   int first;                  // team of this launch
-  int64_t table_length;       // steps * tiles + kTurnsAhead: idle turns follow the last
+  int64_t table_length;       // kTurnsAhead idle turns follow the last, then room to prefetch
   Turn* turns;                // [team][table_length][kTile], in the order of the pass
   int* tile_steps;            // [team][tiles] the length of the tile's longest sequence
   void* mail;                 // polled only: [team of this launch][tiles][2] mailboxes, zeroed
+  bool prefetches;            // polled only
 };
 
 struct PersistentForward {
@@ -68,8 +71,9 @@ struct PersistentBackward {
   Matrix bias_sums;  // [groups * kTile][directions * H * 4] float32
 };
 
-void schedule_turns(const Recurrence& recurrence, Pass pass, const Teams& teams,
-                    cudaStream_t stream);
+// `state_stride` is the row stride of the backward pass's hidden_before.
+void schedule_turns(const Recurrence& recurrence, Pass pass, int64_t state_stride,
+                    const Teams& teams, cudaStream_t stream);
 
 // `arguments` is a PersistentForward or PersistentBackward. Returns false, having launched nothing,
 // if the device cannot hold the blocks that must run together.

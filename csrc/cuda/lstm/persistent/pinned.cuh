@@ -23,9 +23,8 @@ class SharedMember {
       : first_(pinned(shared_address(&of_first))) {}
 
   __device__ uint32_t address(uint32_t index) const {
-    uint32_t address = first_ + index * uint32_t(sizeof(Parent));
-    asm("" : "+r"(address));  // nvcc 13.0 never finishes if it sees a shuffle become a pointer
-    return address;
+    // nvcc 13.0 never finishes if it sees a shuffle become a pointer.
+    return opaque(first_ + index * uint32_t(sizeof(Parent)));
   }
 
   __device__ Member* operator[](uint32_t index) const {

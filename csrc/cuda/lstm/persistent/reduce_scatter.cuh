@@ -25,8 +25,14 @@ struct Share {
   }
 
   __device__ static int packet_of(int member, int unit) {
-    return (kScaled<T> ? member % 2 * kUnits : 0) + unit / 4 * 4 + (member / 2 ^ unit / 8);
+    return (kScaled<T> ? member % 2 * kUnits : 0) + unit / 4 * 4 + (member / 2 ^ unit / 8 % 4);
   }
+
+  // The first sequence of a packet, and which 4 units it has.
+  __device__ static int member_of(int packet) {
+    return (packet % 4 ^ packet % kUnits / 8 % 4) * 2 + packet / kUnits;
+  }
+  __device__ static int quad_of(int packet) { return packet % kUnits / 4; }
 
   __device__ static int element_of(int member, int unit) {
     if constexpr (kScaled<T>) return packet_of(member, unit) * 4 + unit % 4;
@@ -100,14 +106,16 @@ class ReduceScatter<T, Exchange::kPolled, kUnits, kChunks>
     : public PolledShares<kUnits, kChunks, sizeof(T) / 2> {
   using Channel = PolledShares<kUnits, kChunks, sizeof(T) / 2>;
   using Layout = Share<T, kUnits>;
-  static_assert(kUnits == 16, "a warp's lanes must cover a share's groups of 4 units exactly");
+  // A warp that loads two senders' packets adds them itself.
+  static constexpr bool kFolds = Layout::kPackets < kWarpSize;
+  static constexpr int kSums = kPollingThreads / (kFolds ? kWarpSize : Layout::kPackets);
   static constexpr int kInbox = kChunks * kPollingThreads / kUnits * Layout::kPackets;
 
  public:
   static constexpr int kThreads = kPollingThreads;
   using typename Channel::Box;
   struct Scratch {
-    float4 sums[kThreads / kWarpSize][kTile][kUnits / 4];
+    float4 sums[kSums][kTile][kUnits / 4];
   };
 
   __device__ ReduceScatter(const Seat<kUnits, kThreads>& seat, Box*, Scratch& scratch)
@@ -117,8 +125,10 @@ class ReduceScatter<T, Exchange::kPolled, kUnits, kChunks>
             seat.block * kInbox,
             ceil_div(seat.teams.blocks * Layout::kPackets - int(threadIdx.x), kThreads)),
         has_cell_(seat.has_cell()),
-        sum_out_(scratch.sums[seat.warp][(seat.lane % 4 ^ seat.lane / 8 % 2) * 2 + seat.lane / 16]
-                             [seat.lane / 4 % 4]),
+        sum_out_(scratch.sums[threadIdx.x / (kThreads / kSums)]
+                             [Layout::member_of(threadIdx.x % Layout::kPackets) +
+                              (kFolds ? seat.lane / 16 : 0)]
+                             [Layout::quad_of(threadIdx.x % Layout::kPackets)]),
         sums_in_(reinterpret_cast<float*>(scratch.sums)[seat.cell]),
         is_upper_(pinned(seat.lane / 16)) {}
 
@@ -131,12 +141,13 @@ class ReduceScatter<T, Exchange::kPolled, kUnits, kChunks>
   // By the whole block, with a __syncthreads between calls.
   __device__ float receive(Round round) {
     this->await(round);
-    *sum_out_[0] = warp_sum();
+    add_own_packets();
     __syncthreads();
     if (!has_cell_) return 0;
-    const auto pair = [&](int warp) {
-      return sums_in_[0][warp * kUnits * kTile] + sums_in_[0][(warp + 1) * kUnits * kTile];
+    const auto pair = [&](int sum) {
+      return sums_in_[0][sum * kUnits * kTile] + sums_in_[0][(sum + 1) * kUnits * kTile];
     };
+    if constexpr (kSums == 4) return pair(0) + pair(2);
     return (pair(0) + pair(2)) + (pair(4) + pair(6));
   }
 
@@ -146,8 +157,7 @@ class ReduceScatter<T, Exchange::kPolled, kUnits, kChunks>
                    : float4{sum.x + low.x, sum.y + low.y, sum.z + high.x, sum.w + high.y};
   }
 
-  // The lower 16 lanes get the even sequences, the upper ones the odd.
-  __device__ float4 warp_sum() const {
+  __device__ void add_own_packets() const {
     float4 even{}, odd{};
 #pragma unroll
     for (int i = 0; i < kInbox / kThreads; ++i) {
@@ -160,12 +170,16 @@ class ReduceScatter<T, Exchange::kPolled, kUnits, kChunks>
         add(i == 0, odd, unpack_pair<T>(packet.z), unpack_pair<T>(packet.w));
       }
     }
-    if constexpr (kScaled<T>) return even;
-    const auto keep = [&](float of_even, float of_odd) {
-      return (is_upper_ ? of_odd : of_even) +
-             __shfl_xor_sync(kAllLanes, is_upper_ ? of_even : of_odd, 16);
-    };
-    return {keep(even.x, odd.x), keep(even.y, odd.y), keep(even.z, odd.z), keep(even.w, odd.w)};
+    if constexpr (kFolds) {  // the lower 16 lanes get the even sequences, the upper ones the odd
+      const auto keep = [&](float of_even, float of_odd) {
+        return (is_upper_ ? of_odd : of_even) +
+               __shfl_xor_sync(kAllLanes, is_upper_ ? of_even : of_odd, 16);
+      };
+      even = {keep(even.x, odd.x), keep(even.y, odd.y), keep(even.z, odd.z), keep(even.w, odd.w)};
+    } else if constexpr (!kScaled<T>) {
+      sum_out_[0][kUnits / 4] = odd;
+    }
+    *sum_out_[0] = even;
   }
 
   bool has_cell_;

@@ -9,8 +9,8 @@ namespace {
 constexpr int kThreads = 256;
 
 __global__ void __launch_bounds__(kThreads)
-    write_turns(const __grid_constant__ Recurrence recurrence, Pass pass, Teams teams,
-                unsigned blocks_of_team) {
+    write_turns(const __grid_constant__ Recurrence recurrence, Pass pass, int64_t state_stride,
+                Teams teams, unsigned blocks_of_team) {
   extern __shared__ int tile_steps[];
   const Batch& batch = recurrence.batch;
   const int64_t team = blockIdx.x / blocks_of_team, part = blockIdx.x % blocks_of_team;
@@ -57,18 +57,19 @@ __global__ void __launch_bounds__(kThreads)
                          (step == 0) * Turn::kFirstStep | !after.active * Turn::kLastStep;
   table[int64_t(forward ? earlier : all - 1 - earlier) * kTile] = {
       start(visit.row, recurrence.padded_hidden), start(visit.frame, recurrence.outputs),
-      start(after.row, recurrence.padded_hidden), round.box << Turn::kFlagBits | flags};
+      uint32_t(after.row * state_stride + direction * recurrence.padded_hidden),
+      round.box << Turn::kFlagBits | flags};
 }
 
 }  // namespace
 
-void schedule_turns(const Recurrence& recurrence, Pass pass, const Teams& teams,
-                    cudaStream_t stream) {
+void schedule_turns(const Recurrence& recurrence, Pass pass, int64_t state_stride,
+                    const Teams& teams, cudaStream_t stream) {
   const unsigned blocks_of_team = ceil_div(recurrence.batch.steps * teams.tiles * kTile, kThreads);
   launch(write_turns,
          {blocks_of_team * recurrence.directions * teams.groups, kThreads,
           teams.tiles * sizeof(int), stream},
-         recurrence, pass, teams, blocks_of_team);
+         recurrence, pass, state_stride, teams, blocks_of_team);
 }
 
 }  // namespace seqfuse::cuda::lstm

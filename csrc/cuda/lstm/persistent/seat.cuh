@@ -14,7 +14,7 @@ template <int kUnits, int kThreads>
 struct Seat {
   static constexpr int kCells = kUnits * kTile;
   // A cell may be of a real unit, of one that pads the work matrices, or of neither.
-  static constexpr uint32_t kHasCell = 1, kReal = Turn::kActive, kStored = 4;
+  static constexpr uint32_t kHasCell = 1, kReal = Turn::kActive, kStored = 4, kPrefetches = 8;
 
   const Recurrence& pass;
   const Teams& teams;
@@ -25,12 +25,15 @@ struct Seat {
   int direction = team / teams.groups, group = team % teams.groups;
   uint32_t unit = pinned(block * kUnits + local_unit);
 
-  uint32_t roles =
-      pinned((threadIdx.x < kCells) *
-             (kHasCell | (unit < pass.padded_hidden) * kStored | (unit < pass.hidden) * kReal));
+  uint32_t roles = pinned(
+      (threadIdx.x < kCells) *
+          (kHasCell | (unit < pass.padded_hidden) * kStored | (unit < pass.hidden) * kReal) |
+      (teams.prefetches && threadIdx.x + kCells >= kThreads && unit < pass.hidden) * kPrefetches);
 
   __device__ bool has_cell() const { return kCells == kThreads || (roles & kHasCell) != 0; }
   __device__ bool is_stored() const { return (roles & kStored) != 0; }
+  // For its cell, or where a block has as many spare threads, for another's.
+  __device__ bool prefetches() const { return (roles & kPrefetches) != 0; }
   __device__ bool is_real() const { return (roles & kReal) != 0; }
   __device__ bool is_active(const Turn& turn) const { return turn.is(roles & kReal); }
   __device__ int64_t wide_unit() const { return direction * pass.padded_hidden + unit; }
@@ -61,7 +64,7 @@ struct Seat {
     store_as(state.data, state.dtype, state.offset(direction, mine, unit), value);
   }
 
-  // This thread's element of a contiguous matrix, given where a turn says that unit 0 is.
+  // This thread's element of a matrix, given where a turn says that unit 0 is.
   template <class Element>
   __device__ Element* element(const Matrix& matrix, uint32_t start) const {
     return static_cast<Element*>(matrix.data) + (start + unit);

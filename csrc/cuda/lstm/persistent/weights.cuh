@@ -10,7 +10,7 @@ namespace seqfuse::cuda::lstm {
 
 constexpr int kChunk = 32;
 
-// How many of a warp's chunks are surely full: the plan takes the smallest kernel that fits.
+// How many of a warp's chunks must be full, which sets a kernel's least hidden size.
 constexpr int full_chunks(int chunks) { return chunks == 8 ? 6 : chunks - 1; }
 
 // float16 has TF32's mantissa, so float32 multiplies float16 operands, scaled into their range.
@@ -44,6 +44,10 @@ struct Scale {
   }
 };
 
+__device__ inline float4 operator+(const float4& a, const float4& b) {
+  return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
+
 // A 32 x 8 result. With r = lane / 4 and q = lane % 4, a thread has rows 4r to 4r + 3 of the
 // sequences 2q and 2q + 1.
 struct Product {
@@ -61,10 +65,7 @@ struct Chains {
 
   __device__ float4 of_sequence(int which, float factor) const {
     float4 sum = chains[0].of_sequence(which);
-    if constexpr (kChains == 2) {
-      const float4 more = chains[1].of_sequence(which);
-      sum = {sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w};
-    }
+    if constexpr (kChains == 2) sum = sum + chains[1].of_sequence(which);
     return {sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor};
   }
 };
@@ -158,22 +159,25 @@ class alignas(16) WeightBlock {
 
 // A warp's weights: `kOctets` runs of 8 units, each against `kChunks` chunks of the hidden state.
 // A block's rows are gates, or with kTransposed, elements of the hidden state.
-template <class T, int kPlanes, int kOctets, int kChunks, int kThreads, bool kTransposed>
+// Past kMostHeld blocks they lie in shared memory.
+template <class T, int kPlanes, int kOctets, int kChunks, int kThreads, int kMostHeld,
+          bool kTransposed>
 class Weights {
   using Block = WeightBlock<T, kPlanes>;
   static constexpr int kBlocks = kOctets * kChunks, kVectors = sizeof(Block) / sizeof(uint4);
-  // Past 8 blocks the packets need more registers too, and all but 6 go to shared memory.
-  static constexpr int kHeld = kBlocks <= 8 ? kBlocks : 6;
+  static constexpr int kHeld = kBlocks < kMostHeld ? kBlocks : kMostHeld;
 
  public:
+  static constexpr int kInShared = kBlocks - kHeld;
+
   struct Overflow {
-    uint4 vectors[kBlocks == kHeld ? 1 : (kBlocks - kHeld) * kVectors * kThreads];
+    uint4 vectors[kInShared == 0 ? 1 : kInShared * kVectors * kThreads];
   };
 
   // Make this first: ptxas spills for good whatever is live while it loads.
   __device__ Weights(const Recurrence& pass, int direction, int first_unit, int first_chunk,
                      int chunk_stride, Overflow& overflow)
-      : overflow_(overflow.vectors[kBlocks == kHeld ? 0 : threadIdx.x]) {
+      : overflow_(overflow.vectors[kInShared == 0 ? 0 : threadIdx.x]) {
     const int size = pass.padded_hidden;
     const T* matrix = pass.weight.row<T>(int64_t(direction) * size * 4);
     const auto read = [&](int block) {

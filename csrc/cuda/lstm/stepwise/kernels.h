@@ -1,4 +1,4 @@
-// The kernels between the products of the stepwise strategy.
+// The kernels that take one time step a launch.
 #pragma once
 
 #include "cuda/lstm/staging.h"
@@ -31,5 +31,14 @@ void collect_projected(const Backward& pass, Step step, const Matrix& grad_hidde
 // gradients, and unless it is absent, `hidden_before`: unprojected, and zero for the first step.
 void retreat_cells(const Backward& pass, Step step, const StagedState& grad,
                    const StepResult& grad_gates, const Matrix& hidden_before, cudaStream_t stream);
+
+// The fused kernels make the recurrent product themselves, for all slots and without a projection.
+// Forward, it is of `hidden`, and all slots' states go on to `state`.
+void advance_fused(const Forward& pass, int64_t step, const Matrix& hidden,
+                   const StagedState& state, cudaStream_t stream);
+
+// `later` is the operand that the step after left, or absent.
+void retreat_fused(const Backward& pass, int64_t step, const Matrix& later, const StagedState& grad,
+                   const Matrix& operand, cudaStream_t stream);
 
 }  // namespace seqfuse::cuda::lstm

@@ -1,6 +1,10 @@
 // The general path: for each step, cuBLAS multiplies both directions' states and one kernel
-// updates their cells. A projection adds a product and a kernel.
+// updates their cells. A projection adds a product and a kernel. Small products are fused.
+#include <array>
+#include <utility>
+
 #include "cuda/lstm/ends.h"
+#include "cuda/lstm/products.h"
 #include "cuda/lstm/staging.h"
 #include "cuda/lstm/stepwise/kernels.h"
 #include "cuda/lstm/strategies.h"
@@ -19,15 +23,60 @@ Matrix of_slots(const Context& context, const Recurrence& pass, Dtype dtype, int
 // Padding that has rows of its own must not reach the weights' gradients.
 Matrix of_rows(const Context& context, const Recurrence& pass, int64_t columns) {
   const Matrix rows = context.rows_like(pass, columns);
-  clear_padding_rows(pass.batch, rows, context.stream);
+  Copies copies(pass);
+  copies.clear_padding_rows(rows);
+  copies.launch(context.stream);
   return rows;
+}
+
+StagedState allocate_state(const Context& context, const Recurrence& pass, Dtype hidden) {
+  return {of_slots(context, pass, hidden, pass.padded_outputs),
+          of_slots(context, pass, accumulator_of(pass.dtype), pass.padded_hidden)};
+}
+
+// It accumulates, so that a sequence's final gradient waits there until its last step comes.
+Context::StepProduct backward_product(const Backward& pass, const StagedState& grad,
+                                      const Matrix& operand) {
+  return {grad.hidden,         operand, pass.weight, pass.directions, /*transposes_weight=*/false,
+          /*accumulates=*/true};
 }
 
 }  // namespace
 
-void run_stepwise(const Context& context, const Forward& pass) {
-  const StagedState state{of_slots(context, pass, pass.dtype, pass.padded_outputs),
-                          of_slots(context, pass, accumulator_of(pass.dtype), pass.padded_hidden)};
+void run_fused(const Context& context, const Forward& pass) {
+  StagedState state = allocate_state(context, pass, pass.dtype);
+  Matrix before = of_slots(context, pass, pass.dtype, pass.padded_outputs);
+  stage_state(pass.batch, pass.initial, state, context.stream);
+  for (int64_t index = 0; index < pass.batch.steps && step_at(pass, index).slots > 0; ++index) {
+    std::swap(before, state.hidden);
+    advance_fused(pass, index, before, state, context.stream);
+  }
+  unstage_state(pass.batch, state, pass.final, context.stream);
+}
+
+void run_fused(const Context& context, const Backward& pass) {
+  const StagedState grad = allocate_state(context, pass, accumulator_of(pass.dtype));
+  const auto allocate_operand = [&] {
+    return of_slots(context, pass, pass.dtype, 4 * pass.padded_hidden);
+  };
+  const std::array operands{allocate_operand(), allocate_operand()};
+  Matrix later;
+  stage_state(pass.batch, pass.grad_final, grad, context.stream);
+  for (int64_t index = pass.batch.steps - 1; index >= 0; --index) {
+    if (step_at(pass, index).slots == 0) continue;
+    retreat_fused(pass, index, later, grad, operands.at(index % 2), context.stream);
+    later = operands.at(index % 2);
+  }
+  if (later.data != nullptr && pass.grad_initial.hidden.data != nullptr) {
+    context.multiply(backward_product(pass, grad, later), pass.batch.size);
+  }
+  unstage_state(pass.batch, grad, pass.grad_initial, context.stream);
+  if (pass.hidden_before.data == nullptr) return;
+  add_to_ends(pass, End::kFirst, pass.initial.hidden, pass.hidden_before, context.stream);
+}
+
+void run_stepwise(const Context& context, const Plan& plan, const Forward& pass) {
+  const StagedState state = allocate_state(context, pass, pass.dtype);
   const Matrix products = of_slots(context, pass, pass.dtype, 4 * pass.padded_hidden);
   const Context::StepProduct recurrent{products,
                                        state.hidden,
@@ -42,11 +91,12 @@ void run_stepwise(const Context& context, const Forward& pass) {
     projecting.weight = pass.projection;
   }
 
+  const StepProducts recurrent_products(context, recurrent, plan.scales_steps);
   stage_state(pass.batch, pass.initial, state, context.stream);
   for (int64_t index = 0; index < pass.batch.steps; ++index) {
     const Step step = step_at(pass, index);
     if (step.slots == 0) break;
-    context.multiply(recurrent, step.slots);
+    recurrent_products.multiply(step.slots);
     advance_cells(pass, step, products, {projecting.left, state.cell}, context.stream);
     if (!pass.has_projection()) continue;
     context.multiply(projecting, step.slots);
@@ -55,21 +105,14 @@ void run_stepwise(const Context& context, const Forward& pass) {
   unstage_state(pass.batch, state, pass.final, context.stream);
 }
 
-void run_stepwise(const Context& context, const Backward& pass) {
+void run_stepwise(const Context& context, const Plan& plan, const Backward& pass) {
   const Dtype wide = accumulator_of(pass.dtype);
   const bool trains_weights = pass.hidden_before.data != nullptr;
-  const StagedState grad{of_slots(context, pass, wide, pass.padded_outputs),
-                         of_slots(context, pass, wide, pass.padded_hidden)};
+  const StagedState grad = allocate_state(context, pass, wide);
   const StepResult grad_gates{of_slots(context, pass, pass.dtype, 4 * pass.padded_hidden),
                               pass.grad_gates};
   Matrix unprojected_before = pass.hidden_before;
-  // It accumulates, so that a sequence's final gradient waits there until its last step comes.
-  const Context::StepProduct recurrent{grad.hidden,
-                                       grad_gates.operand,
-                                       pass.weight,
-                                       pass.directions,
-                                       /*transposes_weight=*/false,
-                                       /*accumulates=*/true};
+  const Context::StepProduct recurrent = backward_product(pass, grad, grad_gates.operand);
   Context::StepProduct projecting = recurrent;
   StepResult grad_projected;
   if (pass.has_projection()) {
@@ -84,6 +127,7 @@ void run_stepwise(const Context& context, const Backward& pass) {
                   /*accumulates=*/false};
   }
 
+  const StepProducts recurrent_products(context, recurrent, plan.scales_steps);
   stage_state(pass.batch, pass.grad_final, grad, context.stream);
   for (int64_t index = pass.batch.steps - 1; index >= 0; --index) {
     const Step step = step_at(pass, index);
@@ -94,7 +138,7 @@ void run_stepwise(const Context& context, const Backward& pass) {
     }
     retreat_cells(pass, step, {projecting.result, grad.cell}, grad_gates, unprojected_before,
                   context.stream);
-    context.multiply(recurrent, step.slots);
+    recurrent_products.multiply(step.slots);
   }
   unstage_state(pass.batch, grad, pass.grad_initial, context.stream);
   if (!trains_weights) return;

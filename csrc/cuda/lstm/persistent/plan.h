@@ -1,0 +1,26 @@
+// Chooses a persistent kernel, and how many tiles a team takes.
+#pragma once
+
+#include <limits>
+
+#include "cuda/lstm/plan.h"
+
+namespace seqfuse::cuda::lstm {
+
+constexpr int kReservedSharedBytes = 1024;  // by the driver, for each block
+
+// A plan that cannot run takes for ever.
+struct Candidate {
+  Plan plan;
+  double microseconds = std::numeric_limits<double>::infinity();
+};
+
+Candidate best_persistent(const Problem& problem, const Device& device,
+                          std::span<const PersistentKernel> kernels,
+                          const PlanOverrides& overrides);
+
+inline const char* name_of(Exchange exchange) {
+  return exchange == Exchange::kCluster ? "cluster" : "polled";
+}
+
+}  // namespace seqfuse::cuda::lstm
