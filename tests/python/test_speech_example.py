@@ -18,9 +18,10 @@ TOKENS = ["<pad>", "|", "A", "B"]
 
 @pytest.fixture(scope="module")
 def speech(tmp_path_factory):
+    transformers = pytest.importorskip("transformers")
     pytest.importorskip("torchaudio")
     try:
-        pytest.importorskip("transformers").AutoModelForCTC.from_pretrained(MODEL)
+        transformers.AutoModelForCTC.from_pretrained(MODEL)
     except OSError as error:
         pytest.skip(f"cannot download {MODEL}: {error}")
     if not shutil.which("espeak-ng"):
