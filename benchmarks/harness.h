@@ -33,9 +33,8 @@ double median_milliseconds(const Step& step) {
   const double budget = device.is_cuda() ? 50 : 500;
   time_step();
   std::vector<double> times;
-  for (double spent = 0; times.size() < 3 || spent < budget; spent += times.back()) {
-    times.push_back(time_step());
-  }
+  double spent = 0;
+  while (times.size() < 3 || spent < budget) spent += times.emplace_back(time_step());
   std::ranges::sort(times);
   return times[times.size() / 2];
 }
