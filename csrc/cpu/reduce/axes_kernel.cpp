@@ -13,7 +13,7 @@ Strategy choose_strategy(const AxisProblem& problem) {
     return Strategy::kRows;
   if (across.stride == 1) {
     const bool are_dense = along.stride == across.size && across.size <= kWidestFolded;
-    if (are_dense && along.size >= (across.size < 16 ? 4 : 16) * folded_rows(across.size)) {
+    if (are_dense && along.size >= (across.size < 16 ? 8 : 64) * folded_rows(across.size)) {
       return Strategy::kFoldedColumns;
     }
     if (across.size >= 12 || (across.size >= 4 && along.size >= 16)) return Strategy::kColumns;

@@ -202,7 +202,7 @@ void add_columns(const Job& job, const Tile& tile, Totals& totals) {
 
 // The narrow rows that count as one of whole vectors.
 constexpr int64_t folded_rows(int64_t columns) { return columns <= 4 ? 32 : 16; }
-constexpr int64_t kWidestFolded = kStrip / 16;
+constexpr int64_t kWidestFolded = 31;  // wider rows fill their vectors well enough
 
 // The same for rows that follow each other, and are so narrow that several are read as one.
 template <class Reducer, class T>
