@@ -29,8 +29,11 @@ class Chooser : Strategies {
   Plan along_rows() const {
     const int64_t row_bytes = reduced_.size * bytes_;
     if (fits_thin() && row_bytes < 2 * kWordBytes) return thin();
-    // Staged rows reach 93% of a copy's speed at any length; read in place, 75 to 95%.
-    if (is_streamed() && fits_slab() && reduced_.size <= 4096) return slabs();
+    // Staged rows reach about 95% of a copy's speed at any length. Read in place they reach 100% if
+    // they nearly fill the batches of a power of two of lanes, and otherwise as little as 75%.
+    const bool fills_lanes =
+        row_bytes > 900 && 10 * row_bytes > 9 * ceil_power(row_bytes, kSlabBytes);
+    if (is_streamed() && fits_slab() && reduced_.size <= 4096 && !fills_lanes) return slabs();
     const bool is_whole = row_bytes % kWordBytes == 0,
                is_long = row_bytes >= (is_whole ? 128 : 512);
     if (is_long && (is_whole || !is_streamed())) return rows();

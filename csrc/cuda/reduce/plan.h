@@ -17,12 +17,11 @@ constexpr int kSlabBytes = 32 * 1024;
 
 enum class Strategy : uint8_t {
   kRows,     // the fastest axis is reduced: a slot is one result, and a step one word
-  kColumns,  // 16 bits, and the fastest axis is kept: a slot is one word of results, and a step one
-             // row
+  kColumns,  // rows of 16-bit elements: a slot is one word of results, and a step one row
   kStrided,  // any layout: a slot is one result, and a step a comb of kTeeth elements
   kSlabs,    // a dense (A, R, C) with a small R·C, staged through shared memory
   kThin,     // one short reduced axis
-  kBands,  // narrow rows that follow each other, staged through shared memory: a slot is one result
+  kBands,    // narrow, dense rows, staged through shared memory: a slot is one result
 };
 
 struct Slabs {
