@@ -10,6 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from support import leave_process_group
 from whole_model import Model, draw_batch, train_step
 
 
@@ -29,5 +30,4 @@ for name, wrap in {"ddp": DistributedDataParallel, "fsdp2": shard}.items():
     weights = [x.full_tensor() if isinstance(x, DTensor) else x for x in model.parameters()]
     if dist.get_rank() == 0:
         torch.save(torch.cat([x.detach().flatten() for x in weights]), Path(sys.argv[1]) / name)
-dist.barrier()  # gloo aborts if its threads still hold tensors when Python exits
-dist.destroy_process_group()
+leave_process_group()

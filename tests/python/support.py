@@ -47,3 +47,10 @@ def run_python(code, **environment):
         timeout=300,
         check=False,
     )
+
+
+def leave_process_group():
+    """Ends the process at once. A device mesh keeps gloo's threads alive, and one that frees a
+    tensor while Python finalises aborts the process."""
+    torch.distributed.barrier()
+    os._exit(0)

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 import seqfuse
+from support import leave_process_group
 
 
 def check_fully_sharded_model(mesh):
@@ -79,5 +80,4 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     for check in (check_fully_sharded_model, check_mixed_placements):
         check(dist.init_device_mesh("cpu", (2,)))
-    dist.barrier()  # or a worker of gloo may still be freeing a tensor when Python exits
-    dist.destroy_process_group()
+    leave_process_group()
