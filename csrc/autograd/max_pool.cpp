@@ -52,10 +52,12 @@ at::Tensor scatter_gradient(const at::Tensor& grad_output, const at::Tensor& pos
   }
   c10::SymDimVector sizes(input_size.begin(), input_size.begin() + first_dim);
   sizes.push_back(plane + 1);
-  const at::Tensor terms =
-      grad_output.flatten(first_dim).to(args::accumulator_type(grad_output.scalar_type()));
+  indices = indices.masked_fill(is_outside, plane).flatten(first_dim);
+  // Not `flatten`, which the vmap behind `is_grads_batched` lacks.
+  const at::Tensor terms = grad_output.reshape_symint(indices.sym_sizes())
+                               .to(args::accumulator_type(grad_output.scalar_type()));
   return terms.new_zeros_symint(sizes)
-      .scatter_add(-1, indices.masked_fill(is_outside, plane).flatten(first_dim), terms)
+      .scatter_add(-1, indices, terms)
       .narrow_symint(-1, 0, plane)
       .reshape_symint(input_size)
       .to(grad_output.scalar_type());

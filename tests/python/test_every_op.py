@@ -148,7 +148,7 @@ def passes_or_may_refuse(op, check):
 def test_gradients_of_both_modes_and_orders_match_finite_differences(op, device):
     function, floats = of_floats(op, device)
     options = {"func": function, "inputs": op.leaves(floats), "fast_mode": True}
-    assert torch.autograd.gradcheck(**options)
+    assert torch.autograd.gradcheck(**options, check_batched_grad=True)
     passes_or_may_refuse(op, partial(torch.autograd.gradcheck, **options, check_forward_ad=True))
     passes_or_may_refuse(op, partial(torch.autograd.gradgradcheck, **options))
 
