@@ -85,6 +85,9 @@ def ctc_loss(
     return loss
 
 
+torch.fx.wrap("ctc_loss")  # a traced `CTCLoss` is one call: its lengths may be lists or tensors
+
+
 class CTCLoss(nn.CTCLoss):
     """`ctc_loss` as a module."""
 

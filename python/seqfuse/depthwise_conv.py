@@ -1,14 +1,14 @@
 """Depthwise convolutions: each output channel reads one input channel."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seqfuse._operators import operator
-from seqfuse._window import Size, as_list
+from seqfuse._window import Size, as_list, suits_kernels
 
 _depthwise_conv = operator("depthwise_conv")
 
@@ -107,6 +107,8 @@ class DepthwiseConv1d(nn.Conv1d):
         _check_depthwise(self)
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not suits_kernels(input):
+            return cast(Tensor, super()._conv_forward(input, weight, bias))
         return _apply(self, input, weight, bias, channels_last=False)
 
 
@@ -118,6 +120,8 @@ class DepthwiseConv2d(nn.Conv2d):
         _check_depthwise(self)
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not suits_kernels(input):
+            return cast(Tensor, super()._conv_forward(input, weight, bias))
         channels_last = None  # as the input
         if input.is_cuda and input.dtype == torch.float64:
             channels_last = False

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from seqfuse._operators import operator
-from seqfuse._window import Size, as_list
+from seqfuse._window import Size, as_list, suits_kernels
 
 _max_pool = operator("max_pool")
 
@@ -63,6 +63,8 @@ class MaxPool1d(nn.MaxPool1d):
     """`nn.MaxPool1d`. The output has the layout that it has there."""
 
     def forward(self, input: Tensor) -> Any:
+        if not suits_kernels(input):
+            return super().forward(input)
         has_indices = self.return_indices or (input.requires_grad and torch.is_grad_enabled())
         return _apply(self, 1, input, input.dim() == 2 or (input.is_cpu and not has_indices))
 
@@ -71,4 +73,6 @@ class MaxPool2d(nn.MaxPool2d):
     """`nn.MaxPool2d`. The output has the layout that it has there."""
 
     def forward(self, input: Tensor) -> Any:
+        if not suits_kernels(input):
+            return super().forward(input)
         return _apply(self, 2, input, input.dim() == 3)

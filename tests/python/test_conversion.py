@@ -75,6 +75,42 @@ def test_a_model_traced_by_fx_can_be_converted():
     torch.testing.assert_close(traced(image), stock(image))
 
 
+def test_a_converted_model_can_be_traced_by_fx():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.planes = nn.Sequential(nn.Conv2d(2, 2, 3, groups=2), nn.MaxPool2d(2))
+            self.lines = nn.Sequential(nn.Conv1d(2, 2, 3, groups=2), nn.MaxPool1d(2))
+            self.lstm, self.loss = nn.LSTM(2, 4), nn.CTCLoss()
+
+        def forward(self, images, targets, input_lengths, target_lengths):
+            frames = self.lines(self.planes(images).flatten(2)).permute(2, 0, 1)
+            return self.loss(self.lstm(frames)[0], targets, input_lengths, target_lengths)
+
+    stock, arguments = Model(), (torch.randn(1, 2, 10, 10), torch.tensor([[1, 2]]), [7], [2])
+    traced = torch.fx.symbolic_trace(seqfuse.convert(copy.deepcopy(stock)))
+    torch.testing.assert_close(traced(*arguments), stock(*arguments))
+
+
+@pytest.mark.parametrize(
+    ("make", "prepare"),
+    [
+        (lambda: nn.MaxPool2d(2), lambda x: (100 * x).to(torch.uint8)),
+        (lambda: nn.MaxPool2d(2, return_indices=True), lambda x: (2**60 * x).long()),
+        (
+            lambda: nn.MaxPool1d(2),
+            lambda x: torch.quantize_per_tensor(x[0, 0], 0.1, 0, torch.qint8),
+        ),
+        (lambda: nn.Conv1d(2, 4, 3, groups=2, dtype=torch.cfloat), lambda x: x[0, :, 0] * (1 + 2j)),
+        (lambda: nn.Conv2d(2, 2, 3, groups=2, dtype=torch.cfloat), lambda x: x * (1 + 2j)),
+    ],
+)
+def test_windows_take_what_only_stock_has_kernels_for(make, prepare):
+    module, input = make(), prepare(torch.rand(1, 2, 4, 6))
+    want = module(input)
+    torch.testing.assert_close(seqfuse.convert(module)(input), want, rtol=0, atol=0)
+
+
 def test_a_converted_ctc_loss_takes_scores_as_they_are():
     arguments = torch.randn(6, 1, 4), torch.tensor([[1, 2]]), [6], [2]
     torch.testing.assert_close(seqfuse.convert(nn.CTCLoss())(*arguments), nn.CTCLoss()(*arguments))
