@@ -5,6 +5,7 @@ python examples/speech/transcribe.py speech.wav [--text "what is said"]
 """
 
 import argparse
+import sys
 import wave
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,10 +35,20 @@ def read_wav(path: Path) -> tuple[Tensor, int]:
         data = bytearray(file.readframes(file.getnframes()))
     if len(data) < width * channels * rate // 10:
         raise ValueError("it is shorter than a tenth of a second")
+    del data[len(data) - len(data) % (width * channels) :]  # a recording may end within a sample
     digits = torch.frombuffer(data, dtype=torch.uint8).view(-1, channels, width)
     if width == 1:  # the only unsigned format
         return digits.float().mean((1, 2)) - 128, rate
     return digits[..., -2:].contiguous().view(torch.int16).float().mean((1, 2)), rate
+
+
+def spell(text: str, tokens: Sequence[str]) -> list[int]:
+    """The labels of `text`, in the model's case and without the punctuation that it lacks."""
+    cased = max(text.upper(), text.lower(), key=lambda form: sum(c in tokens for c in form))
+    letters = SPACE.join(cased.replace("’", "'").split())
+    if unknown := sorted({c for c in letters if c.isalnum() and c not in tokens}):
+        print(f"Leaving out {', '.join(unknown)}, which the model cannot spell", file=sys.stderr)
+    return [tokens.index(letter) for letter in letters if letter in tokens]
 
 
 def time_words(logits: Tensor, tokens: Sequence[str], blank: int, text: str | None) -> list[Word]:
@@ -46,8 +57,7 @@ def time_words(logits: Tensor, tokens: Sequence[str], blank: int, text: str | No
         best = seqfuse.ctc_beam_search(logits, blank=blank)
         labels = best.tokens[0, 0, : best.lengths[0, 0]].tolist()
     else:
-        spelling = SPACE.join(text.upper().split())
-        labels = [tokens.index(letter) for letter in spelling if letter in tokens]
+        labels = spell(text, tokens)
     targets = torch.tensor([labels], dtype=torch.long)
     aligned = seqfuse.ctc_align(logits, targets, [len(logits)], [len(labels)], blank)
     if not aligned.score.isfinite():
@@ -96,7 +106,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     options = parser.parse_args(argv)
     try:
         transcribe(options.wav, options.model, options.text)
-    except (OSError, EOFError, ValueError, wave.Error) as error:
+    except wave.Error as error:
+        parser.exit(1, f"cannot transcribe {options.wav}: {error}; save it as a 16-bit PCM WAV\n")
+    except (OSError, EOFError, ValueError) as error:
         parser.exit(1, f"cannot transcribe {options.wav}: {str(error) or 'it is cut short'}\n")
 
 

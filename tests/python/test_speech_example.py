@@ -40,6 +40,11 @@ def test_words_get_their_frames(device, text):
     assert min(word.confidence for word in words) > 0.99
 
 
+def test_a_text_takes_the_models_case_and_its_lost_letters_are_named(capsys):
+    assert EXAMPLE["spell"]("A’b, 2é", ["|", "a", "b", "'"]) == [1, 3, 2, 0]
+    assert "Leaving out 2, é," in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("width", [1, 2, 3, 4])
 def test_reads_pcm_of_any_width(tmp_path, width):
     half_scale = 192 if width == 1 else 2 ** (8 * width - 2)
@@ -49,11 +54,15 @@ def test_reads_pcm_of_any_width(tmp_path, width):
     samples, rate = EXAMPLE["read_wav"](tmp_path / "a.wav")
     assert (samples.tolist(), rate) == ([64 if width == 1 else 2**14] * 20, 100)
 
+    (tmp_path / "cut.wav").write_bytes((tmp_path / "a.wav").read_bytes()[:-1])
+    assert torch.equal(EXAMPLE["read_wav"](tmp_path / "cut.wav")[0], samples[:-1])
+
 
 def test_names_a_file_that_is_not_a_wav(capsys):
     with pytest.raises(SystemExit, match="1"):
         EXAMPLE["main"]([__file__])
-    assert f"cannot transcribe {__file__}" in capsys.readouterr().err
+    message = capsys.readouterr().err
+    assert f"cannot transcribe {__file__}" in message and "16-bit PCM WAV" in message
 
 
 def test_transcribes_speech(speech, capsys):
