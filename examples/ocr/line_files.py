@@ -32,7 +32,7 @@ def columns_of(image: Image.Image) -> Tensor:
     width = max(1, round(image.width * HEIGHT / image.height))
     if width > MAX_WIDTH:
         raise ValueError(f"it is {width} pixels wide at height {HEIGHT}; the limit is {MAX_WIDTH}")
-    if image.has_transparency_data:
+    if image.has_transparency_data and not image.mode.startswith("I"):  # RGBA would clip 16 bits
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     grey = np.asarray(image.convert("F").resize((width, HEIGHT), Image.Resampling.BILINEAR))
     ink = (grey.max() - grey) * (255 / (np.ptp(grey) or 1))

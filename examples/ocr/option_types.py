@@ -6,11 +6,18 @@ from argparse import ArgumentTypeError
 import torch
 
 DEFAULT_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+WIDEST_BEAM = 65_536  # of seqfuse.ctc_beam_search
 
 
 def positive(text: str) -> int:
     if int(text) < 1:
         raise ArgumentTypeError(f"got {text}, but needs a positive integer")
+    return int(text)
+
+
+def beam_width(text: str) -> int:
+    if int(text) > WIDEST_BEAM:
+        raise ArgumentTypeError(f"got {text}, but needs at most {WIDEST_BEAM}")
     return int(text)
 
 

@@ -12,14 +12,14 @@ import seqfuse
 from batches import LineSet
 from line_files import READ_ERRORS, Line, read_image, skip
 from model_file import load_model
-from option_types import DEFAULT_DEVICE, device
+from option_types import DEFAULT_DEVICE, beam_width, device
 from recogniser import Recogniser
 
 
-def decode(logits: Tensor, frames: Tensor, beam_width: int) -> Tensor:
+def decode(logits: Tensor, frames: Tensor, width: int) -> Tensor:
     """The tokens of a batch of one line."""
-    if beam_width > 1:
-        beams = seqfuse.ctc_beam_search(logits, frames, beam_width=beam_width)
+    if width > 1:
+        beams = seqfuse.ctc_beam_search(logits, frames, beam_width=width)
         return beams.tokens[0, 0, : beams.lengths[0, 0]]
     best = seqfuse.ctc_greedy_decode(logits, frames)
     return best.tokens[0, : best.lengths[0]]
@@ -42,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("model", type=Path, help="model.pt from train.py, or its folder")
     add("images", type=Path, nargs="+", metavar="image")
     add("--device", type=device, default=DEFAULT_DEVICE)
-    add("--beam-width", type=int, default=1, help="above 1: beam search in place of the best path")
+    add("--beam-width", type=beam_width, default=1, help="above 1: beam search")
     add("--characters", action="store_true", help="list each one's place (0 to 1) and confidence")
     options = parser.parse_args(argv)
     try:

@@ -95,6 +95,11 @@ def train(
                 bar.update()
             loss = torch.stack(losses).mean().item()
             done, seconds = done + len(losses), seconds + time.perf_counter() - start
+            if not all(weights.isfinite().all() for weights in trainer.parameters):
+                raise ValueError(
+                    f"training had diverged by step {done}, which was not saved:"
+                    " give a lower --learning-rate"
+                )
             if RANK > 0:
                 continue
             readings = read_all(trainer.model, test, options.batch_size)

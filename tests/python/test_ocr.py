@@ -98,10 +98,18 @@ def test_characters_outside_the_alphabet_count_as_errors(device):
     assert [(r.text, r.errors) for r in read_all(model, lines, 2)] == [("a", 0), ("a", 1), ("a", 2)]
 
 
-@pytest.mark.parametrize("option", ["--device=gpu", "--device=cuda:99", "--learning-rate=nan"])
-def test_a_bad_option_is_named(option, capsys):
+@pytest.mark.parametrize(
+    ("command", "option"),
+    [
+        (train, "--device=gpu"),
+        (train, "--device=cuda:99"),
+        (train, "--learning-rate=nan"),
+        (predict, "--beam-width=100000"),
+    ],
+)
+def test_a_bad_option_is_named(command, option, capsys):
     with pytest.raises(SystemExit, match="2"):
-        train.main([option])
+        command.main([option])
     assert option.replace("=", ": got ") in capsys.readouterr().err
 
 
@@ -138,6 +146,15 @@ def test_a_stopped_run_resumes_to_the_same_weights(folder, tmp_path, capsys, sto
     torch.testing.assert_close(weights(stopped), weights(whole), rtol=0, atol=0)
     with pytest.raises(SystemExit, match="trained with layers 1, but this run has 2"):
         train.main([*options, "--output", str(whole), "--layers", "2"])
+
+
+def test_a_diverged_run_leaves_the_saved_model(folder, tmp_path):
+    options = [str(folder), *SMALL, "--device", "cpu", "--output", str(tmp_path)]
+    train.main([*options, "--steps", "2"])
+    saved = (tmp_path / "model.pt").read_bytes()
+    with pytest.raises(SystemExit, match="diverged by step 20.*lower --learning-rate"):
+        train.main([*options, "--steps", "20", "--learning-rate", "1e9"])
+    assert (tmp_path / "model.pt").read_bytes() == saved
 
 
 def test_two_processes_match_one(folder, tmp_path):

@@ -29,6 +29,12 @@ def palette_with_transparent_paper():
     return image
 
 
+def sixteen_bits_with_transparent_paper():
+    image = Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257 | 256)
+    image.info["transparency"] = 65_535
+    return image
+
+
 @pytest.mark.parametrize(
     ("suffix", "image"),
     [
@@ -38,6 +44,7 @@ def palette_with_transparent_paper():
         (".png", GREY.convert("1", dither=Image.Dither.NONE)),
         (".png", GREY.convert("P")),
         (".png", Image.fromarray(np.asarray(GREY).astype(np.uint16) * 200 + 5000)),
+        (".png", sixteen_bits_with_transparent_paper()),
         (".png", black_on_transparent()),
         (".png", black_on_transparent().convert("LA")),
         (".png", palette_with_transparent_paper()),
