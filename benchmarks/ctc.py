@@ -21,6 +21,7 @@ from harness import (
     Shape,
     Step,
     argument_parser,
+    log_uniform,
     parse_options,
     relative_error,
 )
@@ -39,9 +40,7 @@ HOUR = (180_000, 1, 32, 50_000)
 
 
 def draw_shape(generator: random.Random) -> Shape:
-    def size(least: int, most: int) -> int:
-        return round(math.exp(generator.uniform(math.log(least), math.log(most))))
-
+    size = partial(log_uniform, generator)
     while True:
         steps, batch, classes = size(12, 12_000), size(1, 1024), size(28, 50_000)
         labels = size(1, steps // 2) - 1
@@ -107,7 +106,7 @@ def measure_loss(report: Report, options: Options, group: str, name: str, batch:
         "error": relative_error(batch.gradient(), want),
         "peer_error": relative_error(stock[0](), want),
         "MiB": timer.peak_memory(batch.gradient),
-        "peer_MiB": min(timer.peak_memory(step) or 0 for step in stock) or None,
+        "peer_MiB": min(map(timer.peak_memory, stock)),
     }
     ours, peer = timer.kernel_time(batch.gradient), min(map(timer.kernel_time, stock))
     report.add(Row(group, name, ours, peer, 4 if on_gpu and name in SHAPES else NO_SLOWER, details))
@@ -196,7 +195,7 @@ def measure_beam_search(report: Report, options: Options, name: str, width: int)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    options = parse_options(argument_parser(__doc__, "T,N,C,labels"), argv)
+    options = parse_options(argument_parser(__doc__, "T,N,C,labels", SHAPES), argv)
     report, on_gpu = Report("ctc", options), options.device.type == "cuda"
     shapes = options.shapes(SHAPES, draw_shape)
     # The profiler slows later launches, so the eager times are taken first.

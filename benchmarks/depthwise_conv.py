@@ -15,18 +15,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import seqfuse
-from harness import (
-    DTYPES,
-    NO_SLOWER,
-    Options,
-    Report,
-    Row,
-    Shape,
-    argument_parser,
-    parse_options,
-    relative_error,
+from harness import DTYPES, NO_SLOWER, Options, Report, Row, Shape, argument_parser, parse_options
+from window_cases import (
+    LAYOUTS,
+    Step,
+    details_of,
+    draw_size,
+    input_size,
+    random_input,
+    training_step,
 )
-from window_cases import LAYOUTS, draw_size, input_size, random_input, training_step
 
 FIELDS = "N,C,H,W,kernel,stride,dilation,multiplier"
 SHAPES = {
@@ -41,8 +39,6 @@ SHAPES = {
 # In geometric mean, and for each shape.
 GPU_GOALS = {"fp16": (3, 1.2), "bf16": (3, 1.2), "fp32": (2, NO_SLOWER), "fp64": (1, NO_SLOWER)}
 CPU_GOAL = (1.5, NO_SLOWER)
-
-Step = Callable[[], tuple[Tensor, ...]]
 
 
 def draw(generator: random.Random, most_elements: int) -> Shape:
@@ -88,12 +84,7 @@ def measure(options: Options, name: str, shape: Shape, dtype: str, layout: str) 
     like = torch.empty(0, dtype=DTYPES[dtype], device=options.device)
     size = input_size(shape, options.device, name in SHAPES)
     ours, peer, exact = make_steps(size, shape, like, layout, options)
-    timer, details = options.timer, {}
-    details["error"] = max(map(relative_error, ours(), exact()))
-    if options.device.type == "cuda":
-        for side, step in (("", ours), ("peer_", peer)):
-            details[side + "eager"] = timer.wall_time(step)
-            details[side + "MiB"] = timer.peak_memory(step) or 0.0
+    timer, details = options.timer, details_of(options, ours, peer, exact)
     goals = GPU_GOALS[dtype] if options.device.type == "cuda" else CPU_GOAL
     times = timer.device_time(ours), timer.device_time(peer)
     if name in SHAPES:
@@ -102,7 +93,7 @@ def measure(options: Options, name: str, shape: Shape, dtype: str, layout: str) 
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argument_parser(__doc__, FIELDS)
+    parser = argument_parser(__doc__, FIELDS, SHAPES)
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=LAYOUTS)
     parser.add_argument("--bias", action="store_true")
     parser.add_argument("--kernel-height", type=int, help="in 2-d; by default the kernel is square")

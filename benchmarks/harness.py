@@ -158,6 +158,10 @@ def geometric_mean(values: Iterable[float]) -> float:
     return math.exp(statistics.fmean(map(math.log, values)))
 
 
+def log_uniform(generator: Random, least: int, most: int) -> int:
+    return round(least * math.pow(most / least, generator.random()))
+
+
 class Options(argparse.Namespace):
     """The command line that every script shares, and whatever the script added to the parser."""
 
@@ -188,19 +192,22 @@ class Options(argparse.Namespace):
         return chosen | {",".join(map(str, shape)): shape for shape in own}
 
 
-def argument_parser(description: str | None, shape_fields: str) -> argparse.ArgumentParser:
-    """`shape_fields` names the integers of --shape, such as "T,N,C,labels"."""
+def argument_parser(
+    description: str | None, shape_fields: str, names: Iterable[str] | None = None
+) -> argparse.ArgumentParser:
+    """--shape takes `shape_fields`, such as "T,N,C,labels", and --only takes `names`."""
 
     def shape(text: str) -> Shape:
-        if text.count(",") != shape_fields.count(","):
+        sizes = text.split(",")
+        if len(sizes) != len(shape_fields.split(",")) or not all(map(str.isdecimal, sizes)):
             raise argparse.ArgumentTypeError(f"got {text}, but needs {shape_fields}")
-        return tuple(int(size) for size in text.split(","))
+        return tuple(map(int, sizes))
 
     parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
     add("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
     add("--dtypes", nargs="+", choices=DTYPES, help="in place of the script's own choice")
-    add("--only", nargs="+", metavar="NAME", help="these of the named shapes")
+    add("--only", nargs="+", choices=names, help="these of the named shapes")
     add("--shape", type=shape, action="append", default=[], metavar=shape_fields, help="your own")
     add("--random", type=int, default=0, metavar="COUNT", help="so many random shapes")
     add("--seed", type=int, default=0)
@@ -263,7 +270,7 @@ class Report:
             "torch": str(torch.__version__),
         }
         print("{family} on {hardware}, torch {torch}".format(**self._about))
-        print(f"{'':50}{'ours, µs':>12}{'peer, µs':>12} speed-up", flush=True)
+        print(f"{'':50}{'ours, µs':>12} {'peer, µs':>12} speed-up", flush=True)
 
     def add(self, row: Row) -> None:
         self.rows.append(row)
@@ -272,7 +279,7 @@ class Report:
             for name, value in row.details.items()
             if value is not None
         )
-        times = f"{row.ours:12,.1f}{row.peer:12,.1f} {verdict(row.speedup, row.goal)}"
+        times = f"{row.ours:12,.1f} {row.peer:12,.1f} {verdict(row.speedup, row.goal)}"
         print(f"{row.group:25} {row.case:24}{times}{details}", flush=True)
 
     def finish(self, mean_goals: Mapping[str, float] | None = None) -> None:
@@ -282,7 +289,7 @@ class Report:
             mean = geometric_mean(row.speedup for row in self.rows if row.group == group)
             goal = (mean_goals or {}).get(group)
             groups.append({"group": group, "speedup": mean, "goal": goal})
-            print(f"{group:25} {'geometric mean':48} {verdict(mean, goal)}", flush=True)
+            print(f"{group:25} {'geometric mean':49} {verdict(mean, goal)}", flush=True)
         if self._path:
             results = self._about | {"groups": groups, "rows": [asdict(row) for row in self.rows]}
             self._path.parent.mkdir(parents=True, exist_ok=True)

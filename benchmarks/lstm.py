@@ -6,9 +6,9 @@ fp32 means with TF32 unless --exact.
 """
 
 import copy
-import math
 import random
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -19,6 +19,7 @@ from harness import (
     Report,
     Row,
     argument_parser,
+    log_uniform,
     parse_options,
     relative_error,
 )
@@ -47,9 +48,7 @@ CARDS = {
 
 
 def draw_shape(generator: random.Random) -> LstmShape:
-    def spread(least: int, most: int) -> int:
-        return round(least * math.pow(most / least, generator.random()))
-
+    spread = partial(log_uniform, generator)
     sizes = spread(20, 400), spread(1, 512), spread(16, 1024), spread(32, 2500)
     return LstmShape(*sizes, generator.randint(1, 2), generator.randint(1, 2))
 
@@ -119,7 +118,7 @@ def time_streaming(report: Report, options: Options, dtype: str) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argument_parser(__doc__, FIELDS)
+    parser = argument_parser(__doc__, FIELDS, SHAPES | CUDNN_SHAPES)
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--eager", action="store_true", help="training's eager time as well")
     parser.add_argument("--exact", action="store_true", help="turn TF32 off")

@@ -4,10 +4,10 @@ The named shapes have their batch capped at 16, and are cut to 32 steps unless -
 which takes a quarter of an hour on one core. Stock gets ragged batches packed.
 """
 
-import math
 import random
 import time
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -19,6 +19,7 @@ from harness import (
     Row,
     Step,
     argument_parser,
+    log_uniform,
     parse_options,
     relative_error,
 )
@@ -34,10 +35,8 @@ MEAN_GOALS = {"fp32 equal": 1.3, "fp32 ragged": 5.0}
 
 
 def draw_shape(generator: random.Random) -> LstmShape:
-    def spread(most: int, least: int = 1) -> int:
-        return round(least * math.pow(most / least, generator.random()))
-
-    sizes = spread(300), spread(64), spread(1024, 4), spread(768, 8)
+    spread = partial(log_uniform, generator)
+    sizes = spread(1, 300), spread(1, 64), spread(4, 1024), spread(8, 768)
     return LstmShape(*sizes, generator.randint(1, 2), generator.randint(1, 2))
 
 
@@ -98,7 +97,7 @@ def time_streaming(report: Report, options: Options, dtype: str) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argument_parser(__doc__, FIELDS)
+    parser = argument_parser(__doc__, FIELDS, SHAPES)
     modes = ["equal", "ragged", "inference", "streaming"]
     parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
     parser.add_argument("--full", action="store_true", help="the named shapes at their full length")

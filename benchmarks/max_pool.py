@@ -12,25 +12,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import seqfuse
-from harness import (
-    DTYPES,
-    NO_SLOWER,
-    Options,
-    Report,
-    Row,
-    Shape,
-    argument_parser,
-    parse_options,
-    relative_error,
+from harness import DTYPES, NO_SLOWER, Options, Report, Row, Shape, argument_parser, parse_options
+from window_cases import (
+    LAYOUTS,
+    Step,
+    details_of,
+    draw_size,
+    input_size,
+    random_input,
+    training_step,
 )
-from window_cases import LAYOUTS, draw_size, input_size, random_input, training_step
 
 FIELDS = "N,C,H,W,kernel,stride,padding"
 SHAPES = {"resnet": (128, 64, 112, 112, 3, 2, 1), "ocr": (32, 32, 48, 1600, 2, 2, 0)}
 GPU_GOALS = {"bf16": 5.0, "fp32": 3.0, "fp64": 2.0}
 CPU_GOAL = 1.5  # in geometric mean
-
-Step = Callable[[], tuple[Tensor, ...]]
 
 
 def draw(generator: random.Random, most_elements: int) -> Shape:
@@ -65,10 +61,7 @@ def measure(options: Options, name: str, shape: Shape, dtype: str) -> list[Row]:
     results = {}
     for layout in LAYOUTS:
         ours, peer, exact = make_steps(size, shape, like, layout)
-        details = {"error": max(map(relative_error, ours(), exact()))}
-        for side, step in (("", ours), ("peer_", peer)) if on_gpu else ():
-            details[side + "eager"] = timer.wall_time(step)
-            details[side + "MiB"] = timer.peak_memory(step) or 0.0
+        details = details_of(options, ours, peer, exact)
         results[layout] = timer.device_time(ours), timer.device_time(peer), details
     rows = []
     for layout, (time, peer_time, details) in results.items():
@@ -82,7 +75,7 @@ def measure(options: Options, name: str, shape: Shape, dtype: str) -> list[Row]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    options = parse_options(argument_parser(__doc__, FIELDS), argv)
+    options = parse_options(argument_parser(__doc__, FIELDS, SHAPES), argv)
     on_gpu = options.device.type == "cuda"
     shapes = options.shapes(SHAPES, partial(draw, most_elements=2**26 if on_gpu else 2**21))
     dtypes = options.dtypes or (list(GPU_GOALS) if on_gpu else ["fp32"])

@@ -83,7 +83,7 @@ def training_step(workload: Workload, model: nn.Module, dtype: torch.dtype) -> S
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argument_parser(__doc__, "BATCH")
+    parser = argument_parser(__doc__, "BATCH", WORKLOADS)
     options = parse_options(parser, argv)
     if "fp64" in (options.dtypes or []):
         parser.error("these models are timed in fp32, or under autocast")

@@ -89,10 +89,13 @@ def measure(
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argument_parser(__doc__, "stride,H,layers,N")
+    parser = argument_parser(__doc__, "stride,H,layers,N", GPU_MODELS)
     parser.add_argument("--folder", type=Path, help="lines as for train.py; default: rendered ones")
     parser.add_argument("--batches", type=int, default=8, help="how many one sample runs through")
     options = parse_options(parser, argv)
+    fronts = {stride: front for front, stride in STRIDES.items()}
+    if any(shape[0] not in fronts for shape in options.shape):
+        parser.error(f"a shape's stride needs to be one of {sorted(fronts)}")
     if options.folder:
         train, _ = read_folder(options.folder, max(STRIDES.values()))
     else:
@@ -103,7 +106,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         GPU_MODELS if options.device.type == "cuda" else CPU_MODELS,
         lambda draw: (4, draw.randint(32, 256), draw.randint(1, 3), draw.randint(4, 32)),
     )
-    fronts = {stride: front for front, stride in STRIDES.items()}
     report = Report("ocr", options)
     for name, (stride, hidden_size, layers, batch_size) in models.items():
         design = replace(design, front=fronts[stride], hidden_size=hidden_size, layers=layers)

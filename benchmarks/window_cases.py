@@ -3,13 +3,16 @@
 import math
 import random
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from harness import Shape
+from harness import Options, Shape, log_uniform, relative_error
 
 LAYOUTS = ("NCHW", "NHWC")  # in 1-d, NHWC is a transposed view of (N, T, C)
+
+Step = Callable[[], tuple[Tensor, ...]]
 
 
 def random_input(size: Shape, dtype: torch.dtype, device: torch.device, layout: str) -> Tensor:
@@ -27,10 +30,7 @@ def input_size(shape: Shape, device: torch.device, is_named: bool) -> Shape:
 
 def draw_size(generator: random.Random, most_elements: int) -> Shape:
     """Each size is log-uniform, and half of the channel counts are multiples of 8."""
-
-    def size(low: int, high: int) -> int:
-        return round(math.exp(generator.uniform(math.log(low), math.log(high))))
-
+    size = partial(log_uniform, generator)
     while True:
         channels = generator.choice([size(3, 1024), 8 * size(1, 128)])
         plane = generator.choice([(0, size(24, 4000)), (size(7, 160), size(7, 160))])
@@ -41,7 +41,7 @@ def draw_size(generator: random.Random, most_elements: int) -> Shape:
 
 def training_step(
     function: Callable[..., Tensor], leaves: Sequence[Tensor], upstream: Tensor
-) -> Callable[[], tuple[Tensor, ...]]:
+) -> Step:
     """A step that gives the output and every gradient."""
 
     def step() -> tuple[Tensor, ...]:
@@ -49,3 +49,13 @@ def training_step(
         return output.detach(), *torch.autograd.grad(output, leaves, upstream)
 
     return step
+
+
+def details_of(options: Options, ours: Step, peer: Step, exact: Step) -> dict[str, float]:
+    """Our error and, on a GPU, each side's eager time and peak memory."""
+    details = {"error": max(map(relative_error, ours(), exact()))}
+    if options.device.type == "cuda":
+        for side, step in (("", ours), ("peer_", peer)):
+            details[side + "eager"] = options.timer.wall_time(step)
+            details[side + "MiB"] = options.timer.peak_memory(step)
+    return details

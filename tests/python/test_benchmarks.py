@@ -1,0 +1,40 @@
+"""`make bench` times a user's own shape of each family, and refuses one that it cannot read."""
+
+import importlib
+import json
+
+import pytest
+
+SHAPES = {
+    "lstm_cpu": "3,2,4,5,2,2 --modes equal ragged inference",
+    "ctc": "9,2,5,3",
+    "depthwise_conv": "2,3,6,7,3,1,1,2",
+    "max_pool": "2,3,0,9,2,2,0",
+    "ocr": "4,8,1,2 --batches 1",
+}
+
+
+@pytest.mark.parametrize("script", SHAPES)
+def test_a_shape_of_ones_own(script, tmp_path, monkeypatch):
+    monkeypatch.setattr("torch.backends.cudnn.benchmark", False)  # which the scripts turn on
+    shape, *rest = SHAPES[script].split()
+    options = ["--device=cpu", "--repeats=1", f"--json={tmp_path / 'results'}", *rest]
+    importlib.import_module(script).main(["--shape", shape, *options])
+    rows = json.loads((tmp_path / "results").read_text())["rows"]
+    assert {row["case"] for row in rows} == {shape}
+    assert all(row["ours"] > 0 and row["details"].get("error", 0) < 1e-5 for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("script", "option", "message"),
+    [
+        ("ctc", "--shape=9,2,5", "needs T,N,C,labels"),
+        ("ctc", "--shape=9,-2,5,3", "needs T,N,C,labels"),
+        ("ctc", "--only=smal", "small"),
+        ("ocr", "--shape=2,8,1,2", "stride needs to be one of [1, 4]"),
+    ],
+)
+def test_a_bad_option_is_named(script, option, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        importlib.import_module(script).main([option])
+    assert message in capsys.readouterr().err.splitlines()[-1]
