@@ -7,7 +7,6 @@
 #include "core/integer.h"
 #include "core/window.h"
 #include "cpu/common/simd.h"
-#include "cpu/common/transpose.h"
 
 namespace seqfuse::cpu {
 inline namespace SEQFUSE_ISA {

@@ -22,24 +22,12 @@ SEQFUSE_INLINE void swap_blocks(V& upper, V& lower, std::integer_sequence<int, l
 template <int size = 1, Vector V, int count>
 SEQFUSE_INLINE void transpose(V (&square)[count]) {
   static_assert(count == kLanesOf<V>);
-#pragma GCC unroll 16
-  for (int i = 0; i < count; ++i) {
+  SEQFUSE_UNROLL for (int i = 0; i < count; ++i) {
     if ((i & size) == 0) {
       swap_blocks<size>(square[i], square[i + size], std::make_integer_sequence<int, count>{});
     }
   }
   if constexpr (2 * size < count) transpose<2 * size>(square);
-}
-
-// As `convert`, which GCC would do lane by lane for bytes.
-template <class To, Vector V>
-SEQFUSE_INLINE Vec<To> widen_integers(V narrow) {
-#ifdef SEQFUSE_AVX2
-  if constexpr (sizeof(Lane<V>) == 1 && sizeof(To) == 4) {
-    return bit_cast<Vec<To>>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bit_cast<int64_t>(narrow))));
-  }
-#endif
-  return convert<To>(narrow);
 }
 
 }  // namespace SEQFUSE_ISA

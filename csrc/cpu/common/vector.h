@@ -68,6 +68,17 @@ SEQFUSE_INLINE Vec<To, kLanesOf<V>> convert(V v) {
   return __builtin_convertvector(v, Vec<To, kLanesOf<V>>);
 }
 
+// As `convert`, which GCC would do lane by lane for bytes.
+template <class To, Vector V>
+SEQFUSE_INLINE Vec<To> widen_integers(V narrow) {
+#ifdef SEQFUSE_AVX2
+  if constexpr (sizeof(Lane<V>) == 1 && sizeof(To) == 4) {
+    return bit_cast<Vec<To>>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bit_cast<int64_t>(narrow))));
+  }
+#endif
+  return convert<To>(narrow);
+}
+
 template <class T>
 SEQFUSE_INLINE Vec<T> splat(T value) {
   return value - Vec<T>{};  // Adding zero would lose the sign of -0.
@@ -113,17 +124,11 @@ SEQFUSE_INLINE V abs(V v) {
 // Lanes [first, first + count) of `v`.
 template <int first, int count, Vector V>
 SEQFUSE_INLINE Vec<Lane<V>, count> slice(V v) {
-#if __has_builtin(__builtin_shufflevector)
-  // The copy below would keep `v` in memory, also in the loop that computes it.
+  // A memcpy would keep `v` in memory, also in the loop that computes it.
   return [&]<int... lane>(std::integer_sequence<int, lane...>) {
     return __builtin_shufflevector(v, v, (first + lane)...);
   }
   (std::make_integer_sequence<int, count>{});
-#else
-  Vec<Lane<V>, count> part;
-  __builtin_memcpy(&part, reinterpret_cast<const Lane<V>*>(&v) + first, sizeof(part));
-  return part;
-#endif
 }
 
 // Combines the upper half with the lower until one lane is left: a fixed order.
