@@ -19,6 +19,16 @@ def relative_error(got, want):
     return ((got - want).norm() / (want.norm().item() or 1.0)).item()
 
 
+def scattered(tensor):
+    """The same values with their axes in reverse order, gaps between them and no alignment."""
+    storage = tensor.new_zeros(*tensor.shape[::-1], 2)[..., 1]
+    return storage.permute(*reversed(range(tensor.dim()))).copy_(tensor)
+
+
+def misaligned(tensor):
+    return tensor.new_zeros(tensor.numel() + 1)[1:].view_as(tensor).copy_(tensor)
+
+
 def public_vectors(*ops):
     """Parameters for the published test vectors of `ops`, or one that skips."""
     folder = os.environ.get("SEQFUSE_TEST_DATA")
@@ -46,6 +56,18 @@ def run_python(code, **environment):
         text=True,
         timeout=300,
         check=False,
+    )
+
+
+def run_two_processes(script, *arguments):
+    """Under torchrun, on loopback. Returns what they printed."""
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return subprocess.check_output(
+        [*torchrun, *loopback, script, *arguments],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
+        text=True,
+        timeout=300,
     )
 
 

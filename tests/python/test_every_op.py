@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import seqfuse
 from op_table import OPS, assert_same_bits, every_differentiable_op, every_op
-from support import DTYPES, relative_error
+from support import DTYPES, misaligned, relative_error, scattered
 
 TOLERANCES = {torch.half: 5e-3, torch.bfloat16: 4e-2, torch.float: 3e-3, torch.double: 1e-12}
 
@@ -18,16 +18,6 @@ TOLERANCES = {torch.half: 5e-3, torch.bfloat16: 4e-2, torch.float: 3e-3, torch.d
 def test_the_table_holds_every_public_function():
     functions = {name for name in seqfuse.__all__ if inspect.isfunction(getattr(seqfuse, name))}
     assert functions - {op.name for op in OPS} == {"convert", "revert"}
-
-
-def scattered(tensor):
-    """The same values with their axes in reverse order, gaps between them and no alignment."""
-    storage = tensor.new_zeros(*tensor.shape[::-1], 2)[..., 1]
-    return storage.permute(*reversed(range(tensor.dim()))).copy_(tensor)
-
-
-def misaligned(tensor):
-    return tensor.new_zeros(tensor.numel() + 1)[1:].view_as(tensor).copy_(tensor)
 
 
 @every_op

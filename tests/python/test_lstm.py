@@ -14,7 +14,7 @@ from lstm_reference import (
     reference_lstm,
     tolerance,
 )
-from support import DTYPES, public_vectors, relative_error, vector_tensor
+from support import DTYPES, public_vectors, relative_error, scattered, vector_tensor
 
 HALF_DTYPES = [torch.float16, torch.bfloat16]
 
@@ -73,13 +73,6 @@ def test_any_mix_of_options(device, data):
     problem = random_problem(device, dtype, *sizes, **options)
     # A gradient of very few elements can be small by cancellation.
     check_against_oracle(**problem, losses=losses, bound=5 * tolerance(dtype, device))
-
-
-def scattered(tensor):
-    """The same values, misaligned, with gaps, and with the dimensions in reverse order."""
-    order = list(reversed(range(tensor.dim())))
-    storage = tensor.new_zeros([2 * size + 1 for size in reversed(tensor.shape)])
-    return storage[(slice(1, None, 2),) * tensor.dim()].permute(order).copy_(tensor)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

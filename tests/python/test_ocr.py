@@ -1,7 +1,6 @@
 """examples/ocr trains, resumes and reads."""
 
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -18,7 +17,7 @@ from model_file import load_model
 from recogniser import Design, Recogniser, StockRecogniser
 from rendering import render_lines
 from report_page import write_report
-from support import relative_error
+from support import relative_error, run_two_processes
 from trainer import Reading, read_all
 
 SMALL = ["--hidden-size", "48", "--batch-size", "8"]
@@ -159,15 +158,8 @@ def test_a_diverged_run_leaves_the_saved_model(folder, tmp_path):
 
 def test_two_processes_match_one(folder, tmp_path):
     options = [str(folder), *SMALL, "--device", "cpu", "--steps", "10"]
-    with socket.create_server(("127.0.0.1", 0)) as unused:
-        port = unused.getsockname()[1]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    command = [*torchrun, train.__file__, *options, "--output", tmp_path / "two"]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        result = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
-    assert result.stdout.count("Character error rate") == 1, result.stderr
+    printed = run_two_processes(train.__file__, *options, "--output", tmp_path / "two")
+    assert printed.count("Character error rate") == 1
     train.main([*options, "--output", str(tmp_path / "one")])
     one, two = weights(tmp_path / "one"), weights(tmp_path / "two")
     assert all(relative_error(two[name], one[name]) < 1e-3 for name in one)

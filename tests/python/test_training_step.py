@@ -1,8 +1,6 @@
 """A whole training step, with a module of every family, under PyTorch's training machinery."""
 
 import copy
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from op_table import assert_same_bits
-from support import relative_error
+from support import relative_error, run_two_processes
 from whole_model import Model, draw_batch, train_step, weights_of
 
 
@@ -74,12 +72,8 @@ def test_inductor_compiles_the_model_once_for_all_lengths(device):
 
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
-def test_ddp_and_fsdp2_with_two_processes_match_one(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    worker = [Path(__file__).with_name("distributed_worker.py"), tmp_path]
-    subprocess.run([*torchrun, *loopback, *worker], check=True, timeout=300)
+def test_ddp_and_fsdp2_with_two_processes_match_one(tmp_path):
+    run_two_processes(Path(__file__).with_name("distributed_worker.py"), tmp_path)
 
     torch.manual_seed(0)
     model = Model().double()

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from hypothesis import strategies as st
 
 import seqfuse
-from support import relative_error
+from support import misaligned, relative_error
 
 LAYOUTS = ["contiguous", "channels_last"]
 ODD_LAYOUTS = [*LAYOUTS, "strided", "misaligned", "misaligned_channels_last"]
@@ -20,8 +20,9 @@ def in_layout(tensor, layout):
         return in_layout(tensor.movedim(1, -1), inner).movedim(-1, 1)
     if layout == "strided":
         return torch.stack([tensor, tensor], -1)[..., 0]
-    offset = int(layout == "misaligned")
-    return tensor.new_empty(tensor.numel() + offset)[offset:].view(tensor.shape).copy_(tensor)
+    if layout == "misaligned":
+        return misaligned(tensor)
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def random_tensor(shape, dtype, device, layout="contiguous"):
