@@ -5,7 +5,6 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +20,7 @@ from harness import (
     Shape,
     Step,
     argument_parser,
+    can_import,
     log_uniform,
     parse_options,
     relative_error,
@@ -216,10 +216,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         for name in ("wav2vec", "bpe"):
             for width in (8, 32):
                 measure_beam_search(report, options, name, width)
-        if find_spec("torchaudio"):
+        if can_import("torchaudio"):
             measure_alignment(report, options)
-        else:
-            print("Install torchaudio to compare alignment.")
     goals = {"fp32 loss": 8 if on_gpu else 10, "fp32 loss, eager": 4}
     report.finish(goals if shapes == SHAPES else None)
 

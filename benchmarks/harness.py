@@ -5,6 +5,7 @@ adds a `Row` to a `Report`, and calls `Report.finish`.
 """
 
 import argparse
+import importlib
 import itertools
 import json
 import math
@@ -156,6 +157,16 @@ def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:
 
 def geometric_mean(values: Iterable[float]) -> float:
     return math.exp(statistics.fmean(map(math.log, values)))
+
+
+def can_import(package: str) -> bool:
+    """Prints why not. A package that was built for another torch or CUDA fails in many ways."""
+    try:
+        importlib.import_module(package)
+    except (ImportError, OSError, RuntimeError) as error:
+        print(f"Skipping what needs a {package} that suits this torch: {error}")
+        return False
+    return True
 
 
 def log_uniform(generator: Random, least: int, most: int) -> int:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import seqfuse
-from harness import DTYPES, Report, Row, Step, argument_parser, parse_options
+from harness import DTYPES, Report, Row, Step, argument_parser, can_import, parse_options
 
 
 @dataclass(frozen=True)
@@ -59,12 +59,12 @@ def mobilenet_v2_channels_last(batch: int) -> Workload:
     return Workload(workload.model, (images,))
 
 
-# Each with its batch size on a GPU. On the CPU it is a sixteenth of that.
-WORKLOADS: dict[str, tuple[Callable[[int], Workload], int]] = {
-    "conformer": (conformer, 32),
-    "tacotron2": (tacotron2, 32),
-    "mobilenet_v2": (mobilenet_v2, 128),
-    "mobilenet_v2_nhwc": (mobilenet_v2_channels_last, 128),
+# Each with its package and its batch size on a GPU. On the CPU it is a sixteenth of that.
+WORKLOADS: dict[str, tuple[Callable[[int], Workload], str, int]] = {
+    "conformer": (conformer, "torchaudio", 32),
+    "tacotron2": (tacotron2, "torchaudio", 32),
+    "mobilenet_v2": (mobilenet_v2, "torchvision", 128),
+    "mobilenet_v2_nhwc": (mobilenet_v2_channels_last, "torchvision", 128),
 }
 
 
@@ -94,7 +94,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         return (generator.randint(1, 64 if on_gpu else 4),)
 
     for name in [name for name in WORKLOADS if name in (options.only or WORKLOADS)]:
-        build, usual = WORKLOADS[name]
+        build, package, usual = WORKLOADS[name]
+        if not can_import(package):
+            continue
         for (batch,) in options.shapes({name: (usual if on_gpu else usual // 16,)}, draw).values():
             with options.device:
                 workload = build(batch)

@@ -2,8 +2,10 @@
 
 import importlib
 import json
+import sys
 
 import pytest
+import torch
 
 SHAPES = {
     "lstm_cpu": "3,2,4,5,2,2 --modes equal ragged inference",
@@ -14,9 +16,14 @@ SHAPES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def cudnn_settings_restored():
+    with torch.backends.cudnn.flags(enabled=True):
+        yield
+
+
 @pytest.mark.parametrize("script", SHAPES)
-def test_a_shape_of_ones_own(script, tmp_path, monkeypatch):
-    monkeypatch.setattr("torch.backends.cudnn.benchmark", False)  # which the scripts turn on
+def test_a_shape_of_ones_own(script, tmp_path):
     shape, *rest = SHAPES[script].split()
     options = ["--device=cpu", "--repeats=1", f"--json={tmp_path / 'results'}", *rest]
     importlib.import_module(script).main(["--shape", shape, *options])
@@ -38,3 +45,11 @@ def test_a_bad_option_is_named(script, option, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         importlib.import_module(script).main([option])
     assert message in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_a_package_built_for_another_torch_is_skipped(tmp_path, monkeypatch, capsys):
+    (tmp_path / "torchaudio.py").write_text("raise OSError('undefined symbol')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "torchaudio", raising=False)
+    importlib.import_module("models").main(["--only=conformer", "--device=cpu"])
+    assert "a torchaudio that suits this torch: undefined symbol" in capsys.readouterr().out

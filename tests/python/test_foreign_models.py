@@ -8,6 +8,7 @@ import torch
 
 import models
 import seqfuse
+from harness import can_import
 from support import relative_error
 
 NARROW_TACOTRON = dict.fromkeys(
@@ -24,10 +25,8 @@ CASES = {
 @pytest.fixture(params=CASES)
 def case(request):
     package, build, count = CASES[request.param]
-    try:
-        __import__(package)
-    except (ImportError, OSError, RuntimeError) as error:
-        pytest.skip(f"needs a {package} that suits this torch: {error}")
+    if not can_import(package):
+        pytest.skip(f"needs a {package} that suits this torch")
     return build, count
 
 

@@ -9,6 +9,7 @@ import torch
 
 import seqfuse
 from ctc_reference import loss_and_gradient
+from harness import can_import
 from support import relative_error
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples/speech/transcribe.py"))
@@ -19,7 +20,8 @@ TOKENS = ["<pad>", "|", "A", "B"]
 @pytest.fixture(scope="module")
 def speech(tmp_path_factory):
     transformers = pytest.importorskip("transformers")
-    pytest.importorskip("torchaudio")
+    if not can_import("torchaudio"):
+        pytest.skip("needs a torchaudio that suits this torch")
     try:
         transformers.AutoModelForCTC.from_pretrained(MODEL)
     except OSError as error:
