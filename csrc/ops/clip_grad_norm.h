@@ -28,18 +28,23 @@ inline at::Tensor allocate_norm(at::TensorList grads, double /*max_norm*/, doubl
   return at::zeros({}, grads[0].options().dtype(type));
 }
 
-inline at::Tensor clip_across_devices(at::TensorList grads, double max_norm, double norm_type,
-                                      bool error_if_nonfinite) {
+inline at::Tensor clip_in_parts(at::TensorList grads, double max_norm, double norm_type,
+                                bool error_if_nonfinite) {
   const ReduceOperators& operators = reductions();
   at::Tensor result = allocate_norm(grads, max_norm, norm_type, error_if_nonfinite);
   const auto groups = group_by_device(grads);
   if (groups.empty()) return result;
   std::vector<at::Tensor> parts;
-  parts.reserve(groups.size());
-  for (const auto& group : groups) {
-    parts.push_back(std::get<1>(operators.total_norm.call(group, norm_type)).to(result.device()));
+  const auto add_part = [&](at::TensorList part) {
+    parts.push_back(std::get<1>(operators.total_norm.call(part, norm_type)).to(result.device()));
+  };
+  // PyTorch takes the norm of the tensors' norms. Only for order 0 is that another number.
+  if (norm_type == 0) {
+    for (const at::Tensor& grad : grads) add_part(grad);
+  } else {
+    for (const auto& group : groups) add_part(group);
   }
-  const at::Tensor norm = vector_norm(parts, norm_type == 0 ? 1 : norm_type);  // counts add up
+  const at::Tensor norm = vector_norm(parts, norm_type);
   for (const auto& group : groups) {
     operators.clip.call(group, norm.to(group[0].device()), max_norm, error_if_nonfinite);
   }
@@ -48,11 +53,11 @@ inline at::Tensor clip_across_devices(at::TensorList grads, double max_norm, dou
 
 inline at::Tensor clip_gradients(at::TensorList grads, double max_norm, double norm_type,
                                  bool error_if_nonfinite) {
-  if (std::ranges::any_of(grads, [&](const at::Tensor& grad) {
+  if (norm_type == 0 || std::ranges::any_of(grads, [&](const at::Tensor& grad) {
         return !grad.defined() || grad.layout() != at::kStrided ||
                grad.device() != grads[0].device();
       })) {
-    return clip_across_devices(grads, max_norm, norm_type, error_if_nonfinite);
+    return clip_in_parts(grads, max_norm, norm_type, error_if_nonfinite);
   }
   auto [result, norm] = reductions().total_norm.call(grads, norm_type);
   reductions().clip.call(grads, norm, max_norm, error_if_nonfinite);

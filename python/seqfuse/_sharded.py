@@ -29,8 +29,8 @@ def _local_norm(shards: list[Tensor], order: float) -> Tensor:
 
 
 def _joint_norm(norms: list[Tensor], order: float) -> Tensor:
-    """The norm of parts, from theirs. Order 0 is a count, so those add up."""
-    norm: Tensor = torch.ops.seqfuse._reduce_list(norms, "vector_norm", order or 1.0, None)
+    """The norm of parts, from theirs."""
+    norm: Tensor = torch.ops.seqfuse._reduce_list(norms, "vector_norm", order, None)
     return norm
 
 
@@ -71,12 +71,14 @@ def clip_grad_norm_(
     device = next(iter(scaled))
     norms = []
     for (mesh, axes, _), shards in groups.items():
-        norm = _local_norm(shards, order)
-        for axis in axes:
-            assert mesh is not None
-            norm = _across_ranks(norm, mesh, axis, order)
-        norms.append(norm.to(device))
-    norm = norms[0] if len(norms) == 1 else _joint_norm(norms, order)
+        # As in PyTorch, order 0 counts the tensors that are not all zeros.
+        for part in [shards] if order else [[shard] for shard in shards]:
+            norm = _local_norm(part, order)
+            for axis in axes:
+                assert mesh is not None
+                norm = _across_ranks(norm, mesh, axis, order)
+            norms.append(norm.to(device))
+    norm = norms[0] if order and len(norms) == 1 else _joint_norm(norms, order)
     for where, shards in scaled.items():
         torch.ops.seqfuse._clip_(shards, norm.to(where), max_norm, error_if_nonfinite)
     if all(grad.dtype != torch.float64 for grad in grads):

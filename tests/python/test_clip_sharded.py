@@ -2,9 +2,6 @@
 
 import copy
 import math
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -12,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import seqfuse
-from support import leave_process_group
+from support import leave_process_group, run_two_processes
 
 
 def check_fully_sharded_model(mesh):
@@ -21,7 +18,7 @@ def check_fully_sharded_model(mesh):
     # Rows that two ranks cannot share evenly, and a last layer of which one rank holds nothing.
     whole = nn.Sequential(nn.Linear(6, 5), nn.Linear(5, 1))
     sharded, x = fully_shard(copy.deepcopy(whole), mesh=mesh), torch.randn(4, 6)
-    for norm_type, layers in [(2, slice(2)), (1, slice(2)), (3, slice(2)), (math.inf, slice(1, 2))]:
+    for norm_type, layers in [*((order, slice(2)) for order in range(4)), (math.inf, slice(1, 2))]:
         for model in (whole, sharded):
             model.zero_grad()
             model(x).square().sum().backward()
@@ -62,22 +59,14 @@ def check_mixed_placements(mesh):
 
 
 @pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
-def test_two_ranks_clip_as_one_process_does(tmp_path):
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [
-        subprocess.Popen([sys.executable, __file__, str(rank), tmp_path / "store"], env=environment)
-        for rank in range(2)
-    ]
-    try:
-        assert [rank.wait(timeout=200) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+def test_two_ranks_clip_as_one_process_does():
+    assert run_two_processes(__file__).count("checked") == 2
 
 
 if __name__ == "__main__":
-    dist.init_process_group("gloo", f"file://{sys.argv[2]}", rank=int(sys.argv[1]), world_size=2)
+    dist.init_process_group("gloo")
     torch.manual_seed(0)
     for check in (check_fully_sharded_model, check_mixed_placements):
         check(dist.init_device_mesh("cpu", (2,)))
+    print("checked", flush=True)
     leave_process_group()

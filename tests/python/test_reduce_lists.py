@@ -158,6 +158,15 @@ def test_non_finite_gradients_are_treated_as_in_pytorch(device, norm_type, speci
     torch.testing.assert_close([got, *ours], [want, *stock], equal_nan=True)
 
 
+def test_order_zero_counts_tensors_as_in_pytorch(device):
+    values = [[3.0, 4.0, 5.0], [0.0, 0.0], [], [0.0, 7.0]]
+    ours, stock = ([torch.tensor(row, device=device) for row in values] for _ in range(2))
+    got = seqfuse.clip_grad_norm_(with_gradients(ours), 1, 0)
+    want = nn.utils.clip_grad_norm_(with_gradients(stock), 1, 0, foreach=False)
+    assert got.item() == 2
+    torch.testing.assert_close([got, *ours], [want, *stock])
+
+
 def test_a_gradient_listed_twice_is_scaled_twice_as_in_pytorch(device):
     ours, stock = (with_gradients([torch.ones(5000, device=device)]) * 2 for _ in range(2))
     got = seqfuse.clip_grad_norm_(ours, 50)
