@@ -45,7 +45,7 @@ SEQFUSE_INLINE V evaluate(V x, V y, V g, [[maybe_unused]] Real order) {
   } else if constexpr (kFormula == Formula::kTie) {
     return ((magnitude(x) == y) | (x != x)) ? sign(x) : V{};  // NOLINT(misc-redundant-expression)
   } else if constexpr (kFormula == Formula::kDifference) {
-    return (x - y) * g;
+    return magnitude(x - y) < V{} + INFINITY ? (x - y) * g : x * g - y * g;
   } else if constexpr (kFormula == Formula::kSquaredDifference) {
     return (x - y) * (x - y);
   } else if constexpr (std::is_floating_point_v<V>) {

@@ -77,6 +77,18 @@ def test_nothing_overflows_on_the_way(device):
         assert seqfuse.mse_loss(x, torch.zeros_like(x)).item() == root / 2 * root
 
 
+@pytest.mark.parametrize("target_size", [1, 64])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_a_gradient_that_fits_survives_a_difference_that_does_not(device, dtype, target_size):
+    huge = torch.finfo(dtype).max
+    input = torch.full((64,), huge, dtype=dtype, device=device, requires_grad=True)
+    target = torch.full((target_size,), -huge, dtype=dtype, device=device, requires_grad=True)
+    loss = seqfuse.mse_loss(input, target)
+    loss.backward(torch.full_like(loss, 1 / 8))
+    assert input.grad.tolist() == [huge / 128] * 64
+    assert target.grad.tolist() == pytest.approx([-huge / 2 / target_size] * target_size, rel=1e-6)
+
+
 def test_the_gradient_of_a_broadcast_half_target_does_not_underflow(device):
     target = torch.zeros((), dtype=torch.float16, device=device, requires_grad=True)
     input = torch.full((2**18,), 2.0**-10, dtype=torch.float16, device=device)
