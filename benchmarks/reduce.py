@@ -173,7 +173,7 @@ class Benchmark:
             # On the CPU, PyTorch's default is a loop, which may be the faster way.
             peer = min(wall(stock), wall(partial(stock, foreach=True)))
             self.report.add(
-                Row("clip, eager", case, wall(ours), peer, 4 if self.on_gpu else 2, details)
+                Row("clip, eager", case, wall(ours), peer, 4 if self.on_gpu else None, details)
             )
             if self.on_gpu:
                 self.report.add(Row("clip", case, our_time := graph(ours), graph(stock), 1.7))
@@ -270,10 +270,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     options = parse_options(parser, argv)
     benchmark = Benchmark(options)
     named, large = benchmark.named(), vars(options)["large"]
+    if unknown := {*(options.only or []), *vars(options)["compile"]} - set(named):
+        parser.error(f"no case is called {', '.join(unknown)}: choose from {', '.join(named)}")
     for name in options.only or ([] if options.shape or options.random or large else named):
-        if name in named:
-            benchmark.compiles = benchmark.on_gpu and name in vars(options)["compile"]
-            named[name]()
+        benchmark.compiles = benchmark.on_gpu and name in vars(options)["compile"]
+        named[name]()
     for shape in options.shape:
         for op in OPS:
             for dtype in options.dtypes or ["fp16"]:
@@ -283,7 +284,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         benchmark.one(*benchmark.draw(generator))
     for _ in range(large):
         benchmark.large(generator)
-    benchmark.report.finish()
+    benchmark.report.finish(None if benchmark.on_gpu else {"clip, eager": 2})
 
 
 if __name__ == "__main__":
