@@ -234,7 +234,7 @@ __device__ inline int taps_in_phase(const Window& axis, int phase) {
 
 inline void launch_lines(void (*kernel)(Job), const Job& job, cudaStream_t stream) {
   const Plan& plan = job.plan;
-  if (plan.tiles.shared_bytes > 48 << 10) allow_all_shared_memory(kernel);
+
   launch_dependent(
       kernel,
       {unsigned(plan.team.groups * plan.columns.pieces * plan.team.parts),
