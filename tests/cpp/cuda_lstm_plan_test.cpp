@@ -17,12 +17,15 @@ const std::vector<PersistentKernel> kKernels = {
     {nullptr, Exchange::kPolled, false, 16, 256, 1024, 256, 0, 1, 40 * kKiB, kKiB, 32 * kKiB},
     {nullptr, Exchange::kPolled, false, 16, 1024, 2048, 256, 80, 1, 200 * kKiB, kKiB, 64 * kKiB},
     {nullptr, Exchange::kPolled, false, 24, 1024, 1280, 256, 56, 1, 170 * kKiB, kKiB, 40 * kKiB},
-    {nullptr, Exchange::kPolled, true, 16, 0, 256, 256, 0, 1, 44 * kKiB, kKiB, 16 * kKiB}};
+    {nullptr, Exchange::kPolled, true, 16, 0, 256, 256, 0, 1, 44 * kKiB, kKiB, 16 * kKiB},
+    {nullptr, Exchange::kSolo, false, 64, 32, 64, 128, 0, 3, 20 * kKiB, 0, 0}};
 
 Device h100() {
   Device device;
   for (int size = 2; size <= kLargestCluster; ++size) {
-    device.resident_clusters.at(size) = 7 * (kLargestCluster / size);
+    for (int stacked = 1; stacked <= kMostStacked; ++stacked) {
+      device.resident_clusters.at(size).at(stacked) = 7 * (stacked * kLargestCluster / size);
+    }
   }
   return device;
 }
@@ -41,13 +44,31 @@ Plan plan_of(const Problem& problem, const Device& device, const PlanOverrides& 
 }
 
 TEST(CudaLstmPlan, ASmallLayerTakesTheSmallestClusterKernel) {
-  const Problem problem = problem_of(32, 112);
+  const Problem problem = problem_of(56, 112);
   const Plan plan = plan_of(problem, h100());
   EXPECT_EQ(plan.kernel, kKernels.data());
   EXPECT_EQ(
       describe(problem, plan),
-      "forward float16 T=200 N=32 H=112 directions=2: cluster units=16 blocks=7 groups=4 tiles=1 "
-      "launches=1");
+      "forward float16 T=200 N=56 H=112 directions=2: cluster units=16 blocks=7 groups=7 tiles=1 "
+      "members=8 launches=1");
+}
+
+TEST(CudaLstmPlan, ANarrowLayerTakesABlockForEachPairOnAnyCard) {
+  for (const Device& device : {h100(), l4()}) {
+    const Plan plan = plan_of(problem_of(33, 48), device);
+    EXPECT_EQ(plan.kernel, &kKernels.back());
+    EXPECT_EQ(plan.groups, 17);
+    EXPECT_EQ(plan.teams_of_launch, 34);
+  }
+}
+
+TEST(CudaLstmPlan, ASmallBatchSpreadsOverThinTiles) {
+  Problem problem = problem_of(6, 256);
+  const Plan plan = plan_of(problem, h100());
+  EXPECT_EQ(plan.members, 2);
+  EXPECT_EQ(plan.groups, 3);
+  problem.pass = Pass::kBackward;
+  EXPECT_EQ(plan_of(problem, h100()).members, kTile);
 }
 
 TEST(CudaLstmPlan, PollingCoversTheBatchAndFitsTheCard) {
@@ -55,7 +76,7 @@ TEST(CudaLstmPlan, PollingCoversTheBatchAndFitsTheCard) {
     for (const int64_t batch : {1, 8, 9, 100, 513}) {
       const Plan plan = plan_of(problem_of(batch, hidden), l4(), {"polled", {}});
       ASSERT_NE(plan.kernel, nullptr);
-      EXPECT_GE(plan.groups * plan.tiles * kTile, batch);
+      EXPECT_GE(plan.groups * plan.tiles * plan.members, batch);
       EXPECT_GE(plan.blocks * plan.kernel->units, hidden);
       EXPECT_LE(plan.shared_bytes, l4().limits.shared_bytes_per_block);
       EXPECT_LE(plan.teams_of_launch * plan.blocks,
@@ -91,8 +112,11 @@ TEST(CudaLstmPlan, OnlySmallStepsAreFused) {
   EXPECT_EQ(plan_of(small, h100()).strategy, Strategy::kFused);
   EXPECT_EQ(plan_of(problem_of(256, 1024, Dtype::kFloat64), h100()).strategy, Strategy::kStepwise);
   small.steps = 1;
-  small.is_single_step = true;
+  small.single_step = small.dtype;
   EXPECT_EQ(plan_of(small, h100()).strategy, Strategy::kSingle);
+  Problem large = small;
+  large.batch = large.frames = large.padded_hidden = 512;
+  EXPECT_EQ(plan_of(large, h100()).strategy, Strategy::kDirect);
   small.projection = 16;
   EXPECT_EQ(plan_of(small, h100()).strategy, Strategy::kStepwise);
 }

@@ -8,7 +8,7 @@ import torch
 from seqfuse import _plans
 
 TENSOR_CORE_DTYPES = [torch.float16, torch.bfloat16, torch.float32]
-STRATEGIES = ["cluster", "polled", "fused", "stepwise"]
+STRATEGIES = ["solo", "cluster", "polled", "fused", "stepwise"]
 
 
 @contextmanager

@@ -36,14 +36,24 @@ def captured(step):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "tiles"), [("cluster", 2), ("polled", 3), ("fused", 0), ("stepwise", 0)]
+    ("strategy", "choices"),
+    [
+        ("solo", {}),
+        ("cluster", {"tiles": 2}),
+        ("cluster", {"members": 2}),
+        ("polled", {"tiles": 3}),
+        ("polled", {"members": 3}),
+        ("fused", {}),
+        ("stepwise", {}),
+    ],
 )
-def test_ten_thousand_repeats_give_the_same_bits(strategy, tiles):
-    training = Training(120)
+def test_ten_thousand_repeats_give_the_same_bits(strategy, choices):
+    is_thin = "members" in choices  # which the backward pass does only in a float32 cluster
+    training = Training(120, dtype=torch.float if is_thin else torch.half)
     training.lengths = None if strategy == "stepwise" else training.lengths.cpu()
     differences = torch.zeros((), dtype=torch.long, device="cuda")
     torch._C._set_deterministic_algorithms(False)  # poisoning would only slow this down
-    with strategy_forced(strategy, tiles=tiles):
+    with strategy_forced(strategy, in_both=not is_thin, **choices):
         first = training.flat()
         graph, _ = captured(lambda: differences.add_((training.flat() != first).sum()))
     for _ in range(10_000):

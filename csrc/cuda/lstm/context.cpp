@@ -40,7 +40,9 @@ struct Operand {
   Matrix matrix;
   int64_t batch_stride = 0;
 
-  bool is_transposed() const { return matrix.column_stride != 1; }
+  bool is_transposed() const {
+    return matrix.column_stride != 1 || matrix.row_stride < matrix.columns;
+  }
   cublasOperation_t operation() const { return is_transposed() ? CUBLAS_OP_T : CUBLAS_OP_N; }
   int64_t leading() const { return is_transposed() ? matrix.column_stride : matrix.row_stride; }
 };

@@ -3,8 +3,8 @@
 #include <optional>
 
 #include "cuda/lstm/input_rows.h"
-#include "cuda/lstm/single_step.h"
 #include "cuda/lstm/strategies.h"
+#include "cuda/lstm/streaming/step.h"
 #include "cuda/lstm/weight_gradients.h"
 
 namespace seqfuse::cuda::lstm {
@@ -71,10 +71,11 @@ Matrix place_input_gradient(const Context& context, const Layer& layer, const Ar
 
 void run_forward(const Context& context, const Plan& plan, const Layer& layer, const Matrix& output,
                  const State& final) {
-  if (plan.strategy == Strategy::kSingle) {
-    return run_single_step(
-        {layer.recurrence, layer.input, {layer.parameters[0], layer.parameters[1]}, output, final},
-        context.stream);
+  if (plan.strategy == Strategy::kSingle || plan.strategy == Strategy::kDirect) {
+    const SingleStep step{
+        layer.recurrence, layer.input, {layer.parameters[0], layer.parameters[1]}, output, final};
+    return plan.strategy == Strategy::kSingle ? run_single_step(step, context.stream)
+                                              : run_direct_step(context, step);
   }
   Forward pass{layer.recurrence, /*biases=*/{}, output, final};
   Copies copies(pass);
@@ -98,10 +99,8 @@ void run_backward(const Context& context, const Plan& plan, const Layer& layer,
   const bool trains_input = gradients.input.data != nullptr;
   Backward pass{layer.recurrence, grad_output, grad_final, gradients.initial, {}, {}, {}};
   Copies copies(pass), results(pass);
-  // The gradient of a projection reads the gates once more, after the steps.
-  const bool in_place =
-      gradients.may_replace_gates && layer.parameters[0].projection.data == nullptr;
-  pass.grad_gates = in_place ? pass.gates : context.rows_like(pass, 4 * pass.padded_hidden);
+  pass.grad_gates =
+      gradients.may_replace_gates ? pass.gates : context.rows_like(pass, 4 * pass.padded_hidden);
   copies.clear_padding_rows(pass.grad_gates);
   std::optional<WeightGradients> of_weights;
   if (gradients.parameters[0].hidden.data != nullptr)

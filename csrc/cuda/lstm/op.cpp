@@ -55,7 +55,9 @@ Device device_facts(at::DeviceIndex index) {
   if (const auto found = known.find(index); found != known.end()) return found->second;
   Device device{device_limits()};
   for (int size = 2; device.limits.architecture >= 90 && size <= kLargestCluster; ++size) {
-    device.resident_clusters.at(size) = resident_clusters(size);
+    for (int stacked = 1; stacked <= kMostStacked; ++stacked) {
+      device.resident_clusters.at(size).at(stacked) = resident_clusters(size, stacked);
+    }
   }
   return known[index] = device;
 }
@@ -91,12 +93,17 @@ cublasHandle_t blas_handle(at::DeviceIndex index) {
 bool is_single_step(const args::LstmLayer& given, const at::Tensor& gates) {
   if (given.steps > 1 || gates.numel() > 0 || given.lengths.defined() || given.is_packed())
     return false;
+  const at::ScalarType type = given.weights[0].input.scalar_type();
   const auto is_plain = [&](const at::Tensor& weight) {
-    return !weight.defined() ||
-           (weight.dtype() == given.weights[0].input.dtype() && weight.stride(1) == 1);
+    if (!weight.defined()) return true;
+    return weight.scalar_type() == type &&
+           (weight.dim() == 1 || (weight.stride(1) == 1 && weight.stride(0) >= weight.size(1)));
   };
-  return std::ranges::all_of(
-      given.weights, [&](const auto& own) { return is_plain(own.input) && is_plain(own.hidden); });
+  return (type == given.dtype || type == at::kFloat) &&
+         std::ranges::all_of(given.weights, [&](const auto& own) {
+           return is_plain(own.input) && is_plain(own.hidden) && is_plain(own.input_bias) &&
+                  is_plain(own.hidden_bias);
+         });
 }
 
 // One pass over a layer, and the owner of its temporaries.
@@ -117,7 +124,9 @@ class Call {
                           given.padded_hidden(),
                           given.has_projection() ? given.outputs : 0,
                           int(given.directions),
-                          is_single_step(given, gates)};
+                          is_single_step(given, gates)
+                              ? std::optional(layer.parameters[0].input.dtype)
+                              : std::nullopt};
     plan = choose_plan(problem, device_facts(given.input.device().index()),
                        persistent_kernels(pass, dtype), plan_overrides("lstm"));
     report_plan("lstm", [&] { return describe(problem, plan); });

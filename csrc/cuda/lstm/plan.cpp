@@ -15,6 +15,7 @@ constexpr int64_t kWidestFused = 1 << 16;  // a grid has fewer than 2^16 rows of
 const char* name_of(const Plan& plan) {
   if (plan.strategy == Strategy::kPersistent) return name_of(plan.kernel->exchange);
   if (plan.strategy == Strategy::kStepwise) return "stepwise";
+  if (plan.strategy == Strategy::kDirect) return "direct";
   return plan.strategy == Strategy::kFused ? "fused" : "single";
 }
 
@@ -45,23 +46,24 @@ Plan choose_plan(const Problem& problem, Device device, std::span<const Persiste
   const auto scales = [&](bool pays) {
     return can_scale(problem, device) && overrides.value_or("scaled", pays) != 0;
   };
-  Candidate stepwise, fused{{Strategy::kFused}}, single{{Strategy::kSingle}};
+  Candidate stepwise, fused{{Strategy::kFused}}, single{{Strategy::kSingle}},
+      direct{{Strategy::kDirect}};
   stepwise.plan.scales_steps =
       scales(stepwise_microseconds(problem, true) < stepwise_microseconds(problem, false));
   if (overrides.allows("stepwise")) {
     stepwise.microseconds = stepwise_microseconds(problem, stepwise.plan.scales_steps);
   }
   const bool can_fuse = problem.projection == 0 && problem.padded_hidden <= kWidestFused;
-  if (overrides.allows("single") && can_fuse && problem.is_single_step &&
-      problem.features <= kWidestFused) {
-    single.microseconds = single_step_microseconds(problem, device);
+  if (can_fuse && problem.single_step && problem.features <= kWidestFused) {
+    if (overrides.allows("single")) single.microseconds = single_step_microseconds(problem, device);
+    if (overrides.allows("direct")) direct.microseconds = direct_step_microseconds(problem);
   }
   if (overrides.allows("fused") && can_fuse) {
     fused.microseconds = fused_microseconds(problem, device);
   }
-  Plan plan = std::ranges::min(
-                  {stepwise, fused, single, best_persistent(problem, device, kernels, overrides)},
-                  {}, &Candidate::microseconds)
+  Plan plan = std::ranges::min({stepwise, fused, single, direct,
+                                best_persistent(problem, device, kernels, overrides)},
+                               {}, &Candidate::microseconds)
                   .plan;
   plan.scales_gradients =
       problem.pass == Pass::kBackward && scales(scaling_gradients_pays(problem));
@@ -77,7 +79,7 @@ std::string describe(const Problem& problem, const Plan& plan) {
   text << ": " << name_of(plan);
   if (plan.strategy == Strategy::kPersistent) {
     text << " units=" << plan.kernel->units << " blocks=" << plan.blocks
-         << " groups=" << plan.groups << " tiles=" << plan.tiles
+         << " groups=" << plan.groups << " tiles=" << plan.tiles << " members=" << plan.members
          << " launches=" << ceil_div(plan.groups * problem.directions, plan.teams_of_launch);
   }
   return text.str() + (plan.scales_steps ? " scaled_steps" : "") +

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -18,14 +19,18 @@ struct Problem {
   int64_t steps, batch, frames, features, padded_hidden;
   int64_t projection;  // its size, or 0
   int directions;
-  bool is_single_step = false;  // that run_single_step can take
+  // If the pass is as SingleStep asks: the type of the weights.
+  std::optional<Dtype> single_step = std::nullopt;
 
   bool needs_exact_products() const { return dtype == Dtype::kFloat32 && !allows_tf32; }
 };
 
+constexpr int kMostStacked = 4;
+
 struct Device {
   DeviceLimits limits;
-  std::array<int, kLargestCluster + 1> resident_clusters{};  // by size
+  // By size, and by the blocks that share a multiprocessor.
+  std::array<std::array<int, kMostStacked + 1>, kLargestCluster + 1> resident_clusters{};
 };
 
 constexpr int64_t kLongestScaledRow = 32768;
@@ -34,13 +39,14 @@ enum class Strategy : uint8_t {
   kStepwise,   // a cuBLAS product and a cell kernel a step
   kFused,      // one kernel a step
   kSingle,     // one kernel for a whole pass of one step
+  kDirect,     // the same pass, with cuBLAS's products of the caller's own weights
   kPersistent  // one kernel for all steps
 };
 
 struct Plan {
   Strategy strategy = Strategy::kStepwise;
-  const PersistentKernel* kernel = nullptr;  // if persistent
-  int blocks = 0, groups = 0, tiles = 0;     // as in Teams
+  const PersistentKernel* kernel = nullptr;            // if persistent
+  int blocks = 0, groups = 0, tiles = 0, members = 0;  // as in Teams
   int teams_of_launch = 0;
   int shared_bytes = 0;
 
@@ -48,10 +54,10 @@ struct Plan {
   bool scales_steps = false, scales_gradients = false;
 };
 
-// The plan with the least estimated time. The overrides are the strategy ("cluster", "polled",
-// "fused", "single" or "stepwise"), `units`, `tiles`, `scaled`, and for a smaller device
-// `architecture`, `multiprocessors` and `shared_bytes`. A strategy that cannot run the problem
-// gives way to "stepwise".
+// The plan with the least estimated time. The overrides are the strategy ("solo", "cluster",
+// "polled", "fused", "single", "direct" or "stepwise"), `units`, `tiles`, `members`, `scaled`, and
+// for a smaller device `architecture`, `multiprocessors` and `shared_bytes`. A strategy that cannot
+// run the problem gives way to "stepwise".
 Plan choose_plan(const Problem& problem, Device device, std::span<const PersistentKernel> kernels,
                  const PlanOverrides& overrides);
 

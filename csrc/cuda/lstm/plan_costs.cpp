@@ -47,6 +47,22 @@ constexpr TurnCosts kTurns[2][2][3] = {{{{0.183, 0.074, 0.059, 0.157, 0.000, 0.0
                                          {0.275, 0.101, 0.000, 0.228, 0.218, 0.642, 0.229},
                                          {0.300, 0.200, 0.100, 0.150, 0.000, 0.550, 0.150}}}};
 
+struct SoloCosts {
+  double loading;   // once
+  double weights;   // once, for 32 units of 32 inputs
+  double fixed;     // for a step
+  double warp;      // for each warp that shares a scheduler
+  double products;  // for 32 inputs of such a warp
+};
+
+// [pass][arithmetic]
+constexpr SoloCosts kSolo[2][3] = {{{3.0, 0.18, 0.10, 0.015, 0.035},
+                                    {4.5, 0.4, 0.10, 0.020, 0.043},
+                                    {4.5, 0.5, 0.34, 0.020, 0.085}},
+                                   {{4.0, 0.35, 0.09, 0.025, 0.036},
+                                    {5.0, 0.6, 0.16, 0.020, 0.043},
+                                    {5.0, 0.8, 0.20, 0.000, 0.115}}};
+
 struct StepCosts {
   double fixed;
   double weights;  // for a million
@@ -81,6 +97,19 @@ double work_microseconds(const StepCosts& costs, double weights, double rows, do
          rows * units * costs.cells * 1e-6;
 }
 
+double all_weights(const Problem& problem) {
+  return 4 * problem.directions * double(problem.padded_hidden) *
+         double(problem.padded_hidden + problem.features);
+}
+
+// What comes before the steps of most strategies: copying the weights, and the input's product.
+double staging_microseconds(const Problem& problem) {
+  const double inputs = all_weights(problem) - recurrent_weights(problem);
+  const int bytes = size_of(problem.single_step.value_or(problem.dtype)) + size_of(problem.dtype);
+  return kHostKernel + kHostProduct + all_weights(problem) * bytes / kBytesOfMicrosecond +
+         work_microseconds(kSteps[0][arithmetic_of(problem)], inputs, double(problem.batch), 0);
+}
+
 // For kernels without tensor cores, which a smaller device slows more than the others.
 double slowdown(const Device& device) {
   return double(kFittedMultiprocessors) / device.limits.multiprocessors;
@@ -109,20 +138,30 @@ double fused_microseconds(const Problem& problem, const Device& device) {
 }
 
 double single_step_microseconds(const Problem& problem, const Device& device) {
-  const auto hidden = double(problem.padded_hidden);
-  const double weights = 4 * problem.directions * hidden * (hidden + double(problem.features));
-  const double terms = weights * double(round_up(problem.batch, kTile));
-  const double own =
-      terms * (problem.dtype == Dtype::kFloat64 ? 250e-9 : 125e-9) * slowdown(device);
-  const double staging = 2 * weights * size_of(problem.dtype) / kBytesOfMicrosecond;
-  return own - staging - kHostKernel - kHostProduct;
+  constexpr int kSpan = 256;  // columns at a time
+  const auto columns =
+      double(round_up(problem.features, kSpan) + round_up(problem.padded_hidden, kSpan));
+  const double terms = columns * double(4 * problem.padded_hidden * problem.directions *
+                                        round_up(problem.batch, kTile));
+  const double cost = problem.dtype == Dtype::kFloat64 ? 250e-9 : 150e-9;
+  return terms * cost * slowdown(device) - staging_microseconds(problem);
+}
+
+double direct_step_microseconds(const Problem& problem) {
+  Problem products = problem;
+  products.dtype = problem.single_step.value_or(problem.dtype);
+  return 2 * problem.directions * kHostProduct - kHostKernel +
+         work_microseconds(kSteps[0][arithmetic_of(products)], all_weights(problem),
+                           double(problem.batch), 0) -
+         staging_microseconds(problem);
 }
 
 bool scaling_gradients_pays(const Problem& problem) {
-  // The conversions cost as much as products 700 wide, and their launches 22 µs.
-  const auto width = double(problem.padded_hidden + 2 * problem.features);
-  const auto cells = double(problem.frames * problem.directions * problem.padded_hidden);
-  return cells * (width - 700) * 1.6e-8 > 22;
+  // A frame's products gain, its conversions cost their bytes, and their launches 22 µs.
+  const auto hidden = double(problem.padded_hidden), features = double(problem.features);
+  const double gain = problem.directions * hidden * (2.9e-8 * hidden + 4e-8 * features);
+  const double bytes = 34 * problem.directions * hidden + 18 * features;
+  return double(problem.frames) * (gain - bytes / kBytesOfMicrosecond) > 22;
 }
 
 double folding_microseconds(const Problem& problem) {
@@ -139,8 +178,9 @@ double persistent_microseconds(const Problem& problem, const Plan& plan, int tea
   const TurnCosts& costs = kTurns[int(kernel.exchange)][int(problem.pass)][arithmetic_of(problem)];
   const double weights = kernel.units * kernel.max_hidden / 4096.0;
   const double mail = double(teams) * plan.tiles * kernel.tile_mail_bytes;
+  const double sending = plan.members / double(kTile);
   const double turn = (costs.fixed + costs.cells * kernel.units / 16 + costs.weights * weights +
-                       costs.packets * plan.blocks * kernel.units / 256 +
+                       costs.packets * plan.blocks * kernel.units / 256 * sending +
                        costs.overflow * kernel.shared_weights / 32) *
                       std::clamp(mail / kMailThatStaysInL2, 1.0, 2.0);
 
@@ -151,6 +191,15 @@ double persistent_microseconds(const Problem& problem, const Plan& plan, int tea
   const double step = latency + (stacked - 1) * plan.tiles * (turn - costs.idle);
   const double loading = 3 + weights * (problem.dtype == Dtype::kFloat32 ? 1.7 : 0.7);
   return loading + plan.tiles + double(problem.steps) * step;
+}
+
+double solo_microseconds(const Problem& problem, const PersistentKernel& kernel, int stacked) {
+  const SoloCosts& costs = kSolo[int(problem.pass)][arithmetic_of(problem)];
+  constexpr int kThreadsOfSchedulers = 4 * 32;
+  const double chunks = kernel.units / 32.0;
+  const int warps = ceil_div(stacked * kernel.threads, kThreadsOfSchedulers);
+  const double step = costs.fixed + warps * (costs.warp + costs.products * chunks);
+  return costs.loading + costs.weights * chunks * chunks + double(problem.steps) * step;
 }
 
 }  // namespace seqfuse::cuda::lstm

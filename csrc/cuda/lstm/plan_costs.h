@@ -10,6 +10,7 @@ double fused_microseconds(const Problem& problem, const Device& device);
 
 // Less what the other strategies spend around their steps.
 double single_step_microseconds(const Problem& problem, const Device& device);
+double direct_step_microseconds(const Problem& problem);
 
 bool scaling_gradients_pays(const Problem& problem);
 
@@ -18,5 +19,8 @@ double folding_microseconds(const Problem& problem);
 
 // One wave of `teams` teams, of which `stacked` share a multiprocessor.
 double persistent_microseconds(const Problem& problem, const Plan& plan, int teams, int stacked);
+
+// Likewise, of solo blocks.
+double solo_microseconds(const Problem& problem, const PersistentKernel& kernel, int stacked);
 
 }  // namespace seqfuse::cuda::lstm

@@ -77,34 +77,31 @@ Matrix run_folded(const Context& context, const Plan& plan, const Backward& pass
   Backward inner = without_projection(context, pass);
   inner.grad_final.hidden = inner.grad_initial.hidden = {};
   inner.grad_output = context.rows_like(pass, pass.padded_hidden);
-  if (trains_weights) inner.hidden_before = zero_rows(context, pass, pass.padded_hidden);
+  if (trains_weights) {
+    const Matrix& unprojected = inner.grad_output;  // borrowed, before the steps replace the gates
+    recompute_hidden(pass, unprojected, context.stream);
+    context.sum_outer_products(pass.directions, pass.grad_projection, grad_projected, unprojected);
+    inner.hidden_before = zero_rows(context, pass, pass.padded_hidden);
+  }
   context.multiply_rows(pass, inner.grad_output, grad_projected, pass.projection,
                         /*transposes_weight=*/false);
   const Matrix bias_rows = run_steps(context, plan, inner);
 
-  // The gradient of the h that each step multiplied.
-  const Matrix grad_before = context.rows_like(pass, pass.padded_outputs);
+  // The gradient of the h that each step multiplied, in memory that is free by now.
+  const Matrix& grad_before = grad_projected;
   context.multiply_rows(pass, grad_before, pass.grad_gates, pass.weight,
                         /*transposes_weight=*/false);
   read_ends(pass, End::kFirst, grad_before, pass.grad_final.hidden, pass.grad_initial.hidden,
             context.stream);
   if (!trains_weights) return bias_rows;
 
-  finish_projection(context, pass, grad_projected, inner.hidden_before);
+  context.multiply_rows(pass, pass.hidden_before, inner.hidden_before, pass.projection,
+                        /*transposes_weight=*/true);
+  add_initial_hidden(context, pass);
   context.sum_outer_products(pass.directions, pass.grad_projection, grad_before,
                              inner.hidden_before,
                              /*accumulates=*/true);
   return bias_rows;
-}
-
-void finish_projection(const Context& context, const Backward& pass, const Matrix& grad_projected,
-                       const Matrix& unprojected_before) {
-  context.multiply_rows(pass, pass.hidden_before, unprojected_before, pass.projection,
-                        /*transposes_weight=*/true);
-  add_to_ends(pass, End::kFirst, pass.initial.hidden, pass.hidden_before, context.stream);
-  const Matrix unprojected = context.rows_like(pass, pass.padded_hidden);
-  recompute_hidden(pass, unprojected, context.stream);
-  context.sum_outer_products(pass.directions, pass.grad_projection, grad_projected, unprojected);
 }
 
 }  // namespace seqfuse::cuda::lstm

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "cuda/lstm/context.h"
+#include "cuda/lstm/ends.h"
 #include "cuda/lstm/plan.h"
 
 namespace seqfuse::cuda::lstm {
@@ -24,9 +25,11 @@ void run_fused(const Context& context, const Backward& pass);
 void run_folded(const Context& context, const Plan& plan, const Forward& pass);
 Matrix run_folded(const Context& context, const Plan& plan, const Backward& pass);
 
-// Fills pass.hidden_before, and gives the projection's gradient from that of its results.
-void finish_projection(const Context& context, const Backward& pass, const Matrix& grad_projected,
-                       const Matrix& unprojected_before);
+// Only the persistent kernels put h_0 into pass.hidden_before themselves.
+inline void add_initial_hidden(const Context& context, const Backward& pass) {
+  if (pass.hidden_before.data == nullptr) return;
+  add_to_ends(pass, End::kFirst, pass.initial.hidden, pass.hidden_before, context.stream);
+}
 
 inline void run_steps(const Context& context, const Plan& plan, const Forward& pass) {
   if (plan.strategy == Strategy::kFused) return run_fused(context, pass);
@@ -46,6 +49,7 @@ inline Matrix run_steps(const Context& context, const Plan& plan, const Backward
     plan.strategy == Strategy::kFused ? run_fused(context, pass)
                                       : run_stepwise(context, plan, pass);
   });
+  add_initial_hidden(context, pass);
   return pass.grad_gates;
 }
 

@@ -23,14 +23,15 @@ Dtype staged_type(const Layer& layer) {
 // On tensor cores, a narrow product takes the time of its launch and of reading the gates'
 // gradients. One then serves all the weights, though it also pairs each direction with the other.
 bool joins_operands(const Context& context, const Layer& layer) {
-  constexpr int64_t kWidestState = 256, kNegligibleBytes = 8 << 20;
+  constexpr int64_t kWidestState = 256, kNegligibleBytes = 8 << 20, kWidestCopied = 128;
   const Recurrence& pass = layer.recurrence;
   const int64_t state = pass.directions * pass.padded_outputs, features = padded_features(layer);
   const bool has_tensor_cores =
       size_of(pass.dtype) == 2 || (pass.dtype == Dtype::kFloat32 && context.allows_tf32);
-  const bool costs_memory = !needs_staged_input(layer) &&
-                            pass.gates.rows * features * size_of(pass.dtype) > kNegligibleBytes;
-  return has_tensor_cores && state <= kWidestState && !costs_memory &&
+  const bool adds_large_copy = !needs_staged_input(layer) &&
+                               features > std::min(state, kWidestCopied) &&
+                               pass.gates.rows * features * size_of(pass.dtype) > kNegligibleBytes;
+  return has_tensor_cores && state <= kWidestState && !adds_large_copy &&
          pass.gates.rows * (features + state) <= std::numeric_limits<uint32_t>::max();  // see Turn
 }
 

@@ -15,9 +15,20 @@ namespace seqfuse::cuda::lstm {
 // neighbouring places. This is the lane where that packet starts.
 __device__ inline int first_lane_of_packet() { return threadIdx.x % 4 * 8; }
 
+template <int kUnits, int kThreads>
+__device__ int first_cell_of_packet(const Seat<kUnits, kThreads>& seat) {
+  return seat.cell - seat.lane + first_lane_of_packet();
+}
+
+// A thin tile's idle places have no packets.
+template <int kUnits, int kThreads>
+__device__ bool has_packet(const Seat<kUnits, kThreads>& seat) {
+  return first_cell_of_packet(seat) / kUnits < seat.teams.members;
+}
+
 template <int kSplits, int kPlanes, int kUnits, int kThreads>
 __device__ int own_packet(const Seat<kUnits, kThreads>& seat) {
-  const int cell = seat.cell - seat.lane + first_lane_of_packet();
+  const int cell = first_cell_of_packet(seat);
   const int unit = seat.block * kUnits + cell % kUnits, chunk = unit / kChunk;
   return (chunk / kSplits * kPlanes * kSplits + chunk % kSplits) * kWarpSize + cell / kUnits * 4 +
          unit % kChunk / 8;
@@ -34,11 +45,12 @@ class AllGather<Exchange::kCluster, kPlanes, kUnits, kChunks>
   using typename AllGather::ClusterChannel::Box;
 
   __device__ AllGather(const Seat<kUnits, kThreads>& seat, Box* boxes)
-      : AllGather::ClusterChannel(boxes, seat.teams.tiles, own_packet<kSplits, kPlanes>(seat),
-                                  seat.teams.blocks * kPlanes * kUnits * sizeof(uint4)),
+      : AllGather::ClusterChannel(
+            boxes, seat.teams.tiles, own_packet<kSplits, kPlanes>(seat),
+            seat.teams.blocks * kPlanes * kUnits / 8 * seat.teams.members * sizeof(uint4)),
         operands_(boxes->packets[threadIdx.x % (kSplits * kWarpSize)]),
         teams_(seat.teams),
-        peer_(pinned(seat.lane / 4)) {}
+        peer_(pinned(has_packet(seat) ? seat.lane / 4 : kLargestCluster)) {}
 
   __device__ void send(Round round, int plane, uint4 packet) const {
 #pragma unroll
@@ -69,9 +81,10 @@ class AllGather<Exchange::kPolled, kPlanes, kUnits, kChunks>
   __device__ AllGather(const Seat<kUnits, kThreads>& seat, Box*)
       : AllGather::PolledChannel(
             seat.teams, seat.team_of_launch, own_packet<kSplits, kPlanes>(seat), /*inbox=*/0,
+            own_operand(seat),
             kPlanes * ceil_div(seat.teams.blocks * kUnits - seat.warp * kChunk - seat.lane % 4 * 8,
                                kSplits * kChunk)),
-        is_sender_(pinned(int(seat.lane < 4))) {}
+        is_sender_(pinned(int(seat.lane < 4 && has_packet(seat)))) {}
 
   __device__ void send(Round round, int plane, uint4 packet) const {
     if (is_sender_) this->post(round, packet, plane * kThreads);
@@ -82,6 +95,11 @@ class AllGather<Exchange::kPolled, kPlanes, kUnits, kChunks>
   }
 
  private:
+  // Idle places repeat the first sequence.
+  __device__ static int own_operand(const Seat<kUnits, kThreads>& seat) {
+    return seat.lane / 4 < seat.teams.members ? threadIdx.x : seat.warp * kWarpSize + seat.lane % 4;
+  }
+
   int is_sender_;
 };
 

@@ -4,8 +4,8 @@
 namespace seqfuse::cuda::lstm {
 
 // The lines read as in forward.cu. The packets of float32 take twice the registers.
-std::span<const PersistentKernel> backward_kernels(Dtype dtype) {
-  return listed_once(dtype, [&]<class T>() {
+KernelList backward_kernels(Dtype dtype) {
+  return list_for(dtype, [&]<class T>() {
     using enum Exchange;
     constexpr int kLess = kScaled<T> ? 2 : 0;
     std::vector kernels{describe<BackwardBlock<T, 1, kCluster, 16, 1>, 4>(),

@@ -1,8 +1,9 @@
 // The persistent kernels, as the planner sees them.
 //
 // One launch runs all the steps of a layer. A team of blocks owns one direction of a few tiles of
-// 8 sequences. Each of its blocks keeps the recurrent weights of its own hidden units in registers,
-// and the blocks exchange their results once a step and tile. Teams never wait for each other.
+// up to 8 sequences. Each of its blocks keeps the recurrent weights of its own hidden units in
+// registers, and the blocks exchange their results once a step and tile. Teams never wait for each
+// other.
 #pragma once
 
 #include <cstdint>
@@ -12,14 +13,16 @@
 
 namespace seqfuse::cuda::lstm {
 
-constexpr int kTile = 8;
+constexpr int kTile = 8, kPair = 2;
 constexpr int kLargestCluster = 16;
+constexpr int kReservedSharedBytes = 1024;  // by the driver, for each block
 
 enum class Pass : uint8_t { kForward, kBackward };
 
 enum class Exchange : uint8_t {
   kCluster,  // through the shared memory of a cluster, from sm_90 on
-  kPolled    // through global memory, in a cooperative launch
+  kPolled,   // through global memory, in a cooperative launch
+  kSolo      // none: a team is one block, and its one tile a pair of sequences
 };
 
 struct PersistentKernel {
@@ -37,7 +40,8 @@ struct PersistentKernel {
 
 std::span<const PersistentKernel> persistent_kernels(Pass pass, Dtype dtype);
 
-// How many clusters of that size the current device runs at once with one block a multiprocessor.
-int resident_clusters(int blocks);
+// How many clusters of that size the current device runs at once, with `stacked` blocks on a
+// multiprocessor.
+int resident_clusters(int blocks, int stacked);
 
 }  // namespace seqfuse::cuda::lstm

@@ -65,14 +65,15 @@ class PolledChannel {
   static constexpr int kMailBytes = 2 * kPackets * sizeof(uint4);
   struct alignas(16) Box {};
 
-  // This block's packets start at `inbox`; `sent` of this thread's have a sender. For the others it
-  // reads the inbox's first, since a load under a condition makes ptxas wait for it on the spot.
-  __device__ PolledChannel(const Teams& teams, int team_of_launch, int outgoing, int inbox,
+  // This block's packets start at `inbox`, and this thread's `own` further. `sent` of them have a
+  // sender. For the others it reads the inbox's first, since a load under a condition makes ptxas
+  // wait for it on the spot.
+  __device__ PolledChannel(const Teams& teams, int team_of_launch, int outgoing, int inbox, int own,
                            int sent)
       : teams_(teams), sent_(pinned(sent)) {
     const uint32_t first = team_of_launch * teams.tiles * 2 * kPackets;
     outgoing_ = pinned(first + outgoing);
-    incoming_ = pinned(first + inbox + threadIdx.x);
+    incoming_ = pinned(first + inbox + own);
 #pragma unroll
     for (int i = kSureLoads; i < kLoads; ++i) {
       unsure_[i - kSureLoads] = pinned(i < sent ? incoming_ + i * kPollingThreads : first + inbox);

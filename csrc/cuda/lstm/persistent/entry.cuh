@@ -1,7 +1,6 @@
 // Turns a ForwardBlock or BackwardBlock into a kernel and its line in the catalog.
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <vector>
 
@@ -41,16 +40,22 @@ PersistentKernel describe() {
           Block::Channel::kMailBytes};
 }
 
-// `list<T>()` gives a vector of kernels. float64 has none.
+using KernelList = std::vector<PersistentKernel>;
+
+// Calls `list<T>()`. float64 has no kernels.
 template <class List>
-std::span<const PersistentKernel> listed_once(Dtype dtype, const List& list) {
-  static const std::array lists{list.template operator()<__half>(),
-                                list.template operator()<__nv_bfloat16>(),
-                                list.template operator()<float>(), std::vector<PersistentKernel>()};
-  return lists.at(size_t(dtype));
+KernelList list_for(Dtype dtype, const List& list) {
+  return with_dtype(dtype, [&]<class T>() -> KernelList {
+    if constexpr (std::is_same_v<T, double>) {
+      return {};
+    } else {
+      return list.template operator()<T>();
+    }
+  });
 }
 
-std::span<const PersistentKernel> forward_kernels(Dtype dtype);
-std::span<const PersistentKernel> backward_kernels(Dtype dtype);
+KernelList forward_kernels(Dtype dtype);
+KernelList backward_kernels(Dtype dtype);
+KernelList solo_kernels(Pass pass, Dtype dtype);
 
 }  // namespace seqfuse::cuda::lstm

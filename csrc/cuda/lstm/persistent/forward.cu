@@ -5,8 +5,8 @@ namespace seqfuse::cuda::lstm {
 
 // Each line: planes, exchange, units of a block, chunks of a warp, and the most blocks of weights
 // that fit a warp's registers; then blocks on a multiprocessor.
-std::span<const PersistentKernel> forward_kernels(Dtype dtype) {
-  return listed_once(dtype, [&]<class T>() {
+KernelList forward_kernels(Dtype dtype) {
+  return list_for(dtype, [&]<class T>() {
     using enum Exchange;
     std::vector kernels{describe<ForwardBlock<T, 1, kCluster, 16, 1>, 4>(),
                         describe<ForwardBlock<T, 1, kCluster, 16, 2>, 4>(),

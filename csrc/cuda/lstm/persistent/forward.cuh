@@ -4,6 +4,7 @@
 
 #include "cuda/lstm/persistent/all_gather.cuh"
 #include "cuda/lstm/persistent/itinerary.cuh"
+#include "cuda/lstm/persistent/traffic.cuh"
 
 namespace seqfuse::cuda::lstm {
 
@@ -20,14 +21,14 @@ class ForwardBlock {
 
   static constexpr int kWarps = kThreads / kWarpSize, kOctets = kUnits / 8 / (kWarps / kSplits);
 
-  using WarpWeights = Weights<T, kPlanes, kOctets, kChunks, kThreads, kHeld, /*kTransposed=*/false>;
+  using WarpWeights = Weights<T, kPlanes, kOctets, kChunks, kThreads, kHeld>;
   using Shares = float4[kSplits][kTile][kUnits + 1];  // the spare column spreads stores over banks
-  using Inputs = StoredGates<T>[kUnits * kTile];
+  using Traffic = ForwardTraffic<T, Seat<kUnits, kThreads>, kInputRing>;
 
   struct Shared {
     TurnRing turns;
     Shares shares[2];  // of even and odd turns
-    Inputs inputs[kInputRing];
+    typename Traffic::Ring inputs;
     typename WarpWeights::Overflow weights;
   };
 
@@ -40,8 +41,10 @@ class ForwardBlock {
                           Tile* tiles)
       : pass_(arguments.pass),
         seat_{arguments.pass, arguments.teams},
-        weights_(pass_, seat_.direction, seat_.block * kUnits + first_unit(), seat_.warp % kSplits,
-                 kSplits, shared.weights),
+        weights_(StridedPatches<T, /*kTransposed=*/false>{pass_, seat_.direction,
+                                                          seat_.block * kUnits + first_unit(),
+                                                          seat_.warp % kSplits, kSplits},
+                 shared.weights),
         channel_(seat_, boxes),
         turns_(seat_, shared.turns),
         tiles_(tiles),
@@ -49,7 +52,7 @@ class ForwardBlock {
         shares_out_(shared.shares[0][seat_.warp % kSplits][seat_.lane % 4 * 2]
                                  [first_unit() + seat_.lane / 4]),
         shares_in_(shared.shares[0][0][seat_.member][seat_.local_unit]),
-        inputs_(shared.inputs[0][seat_.cell]) {}
+        traffic_(pass_, seat_, shared.inputs) {}
 
   __device__ void run() {
     begin();
@@ -61,9 +64,6 @@ class ForwardBlock {
   using Math = MathOf<kPlanes>;
 
   static constexpr int kChains = kOctets == 1 && kChunks * kPlanes > 1 ? 2 : 1;
-
-  // For a hidden state in [-1, 1]: any but the initial one.
-  __device__ static Scale usual_scale() { return Scale::for_bits(magnitude_bits(1)); }
 
   __device__ int first_unit() const { return seat_.warp / kSplits * kOctets * 8; }
 
@@ -79,16 +79,10 @@ class ForwardBlock {
   }
 
   __device__ void scale_initial_state(int tile) {
-    const Array3& state = pass_.initial.hidden;
     for (int member = seat_.warp; member < kTile; member += kWarps) {
-      const int64_t sequence = state.data == nullptr ? -1 : seat_.sequence(tile, member);
-      uint32_t largest = 0;
-      for (int unit = seat_.lane; sequence >= 0 && unit < pass_.hidden; unit += kWarpSize) {
-        const int64_t at = state.offset(seat_.direction, sequence, unit);
-        largest = max(largest, magnitude_bits(load_as<float>(state.data, state.dtype, at)));
-      }
-      largest = __reduce_max_sync(kAllLanes, largest);
-      if (seat_.lane == 0) tiles_[tile].initial_scales[member] = Scale::for_bits(largest);
+      const Scale scale =
+          Scale::of_initial_state(pass_, seat_.direction, seat_.sequence(tile, member));
+      if (seat_.lane == 0) tiles_[tile].initial_scales[member] = scale;
     }
   }
 
@@ -97,20 +91,9 @@ class ForwardBlock {
     channel_.request(turns_.at(0).round());
     turns_.run(
         kExchange == Exchange::kPolled && seat_.prefetches(),
-        [&](const Turn& turn) { prefetch(turn); },
-        [&](const Turn& turn, uint32_t slot) { fetch(turn, slot); },
+        [&](const Turn& turn) { traffic_.prefetch(turn); },
+        [&](const Turn& turn, uint32_t slot) { traffic_.fetch(turn, slot); },
         [&](const Turn& turn, const Turn& next, uint32_t index) { take(turn, next, index); });
-  }
-
-  __device__ void prefetch(const Turn& turn) const {
-    prefetch_to_l2(seat_.template element<StoredGates<T>>(pass_.gates, turn.cell));
-  }
-
-  __device__ void fetch(const Turn& turn, uint32_t slot) const {
-    if (!seat_.has_cell()) return;
-    copy_async_or_zero<sizeof(StoredGates<T>)>(
-        seat_.is_active(turn), inputs_.address(slot),
-        seat_.template element<StoredGates<T>>(pass_.gates, turn.cell));
   }
 
   __device__ void take(const Turn& turn, const Turn& next, uint32_t index) {
@@ -122,19 +105,16 @@ class ForwardBlock {
     if (!seat_.has_cell()) return;
 
     const Gates<float> recurrent = add_shares(shares_in_[index % 2], turn);
-    const StoredGates<T> input = *inputs_[index % kInputRing];
+    const Gates<float> input = traffic_.read(index % kInputRing);
     const float cell_before = states_[round.tile()]->x;
-    const auto gates = seqfuse::lstm_cell::activate<Math>((input.unpack() + bias_) + recurrent);
+    const auto gates = seqfuse::lstm_cell::activate<Math>((input + bias_) + recurrent);
     const float cell = next_cell(gates, cell_before);
     const float hidden = hidden_state(gates, Math::tanh(cell));
     const bool active = seat_.is_active(turn), carries_on = active && !turn.is(Turn::kCutAfter);
-    send(round.next(), carries_on ? hidden : 0, usual_scale());
+    send(round.next(), carries_on ? hidden : 0, Scale::of_state());
 
     if (active) *states_[round.tile()] = {carries_on ? cell : 0, hidden};
-    const bool saves = active && pass_.cells.data != nullptr;
-    seat_.store(active, pass_.output, turn.output, T(hidden));
-    seat_.store(saves, pass_.gates, turn.cell, SavedGates<T>::from(gates));
-    seat_.store(saves, pass_.cells, turn.cell, cell_before);
+    traffic_.store(turn, {gates, cell_before, hidden});
   }
 
   __device__ void multiply(Round round, float4* shares) {
@@ -161,7 +141,7 @@ class ForwardBlock {
       sum = split == 0 ? gates : sum + gates;
     }
     if constexpr (!kScaled<T>) return sum;
-    Scale scale = usual_scale();
+    Scale scale = Scale::of_state();
     if (turn.is(Turn::kFirstStep)) scale = tiles_[turn.round().tile()].initial_scales[seat_.member];
     return sum * scale.inverse;
   }
@@ -196,7 +176,7 @@ class ForwardBlock {
   Tile* tiles_;
   const SharedMember<float2, Tile> states_;
   const SharedMember<float4, Shares> shares_out_, shares_in_;
-  const SharedMember<StoredGates<T>, Inputs> inputs_;
+  const Traffic traffic_;
   const int packet_lane_ = pinned(first_lane_of_packet());
   Gates<float> bias_{};
 };

@@ -1,5 +1,8 @@
 // Launches teams as clusters or as a cooperative grid: either way, blocks that wait for each other
 // are on the device together.
+#include <algorithm>
+#include <array>
+#include <iterator>
 #include <set>
 #include <utility>
 
@@ -48,16 +51,28 @@ bool fits(cudaError_t status) {
 }  // namespace
 
 std::span<const PersistentKernel> persistent_kernels(Pass pass, Dtype dtype) {
-  return pass == Pass::kForward ? forward_kernels(dtype) : backward_kernels(dtype);
+  constexpr int kDtypes = 4;
+  static const auto lists = [] {
+    std::array<KernelList, 2 * kDtypes> lists;
+    for (int i = 0; i < 2 * kDtypes; ++i) {
+      const auto pass = Pass(i / kDtypes);
+      const auto dtype = Dtype(i % kDtypes);
+      lists[i] = pass == Pass::kForward ? forward_kernels(dtype) : backward_kernels(dtype);
+      std::ranges::copy(solo_kernels(pass, dtype), std::back_inserter(lists[i]));
+    }
+    return lists;
+  }();
+  return lists.at(int(pass) * kDtypes + int(dtype));
 }
 
-int resident_clusters(int blocks) {
+int resident_clusters(int blocks, int stacked) {
   const auto* probe = reinterpret_cast<const void*>(occupancy_probe);
   prepare(probe);
   cudaLaunchAttribute attribute = cluster_of(blocks);
-  const size_t whole_multiprocessor = device_limits().shared_bytes_per_block;
-  const cudaLaunchConfig_t config{dim3(blocks), kWarpSize,  whole_multiprocessor,
-                                  nullptr,      &attribute, 1};
+  // The driver rounds shared memory up, to a unit that divides a KiB.
+  const size_t share = device_limits().shared_bytes_per_multiprocessor / stacked / 1024 * 1024 -
+                       kReservedSharedBytes;
+  const cudaLaunchConfig_t config{dim3(blocks), kWarpSize, share, nullptr, &attribute, 1};
   int clusters = 0;
   return fits(cudaOccupancyMaxActiveClusters(&clusters, probe, &config)) ? clusters : 0;
 }
@@ -67,8 +82,10 @@ bool launch_teams(const PersistentKernel& kernel, void* arguments, int teams, in
   prepare(kernel.entry);
   cudaLaunchAttribute attribute =
       kernel.exchange == Exchange::kCluster ? cluster_of(blocks) : cooperative();
-  const cudaLaunchConfig_t config{
-      dim3(teams * blocks), dim3(kernel.threads), size_t(shared_bytes), stream, &attribute, 1};
+  const unsigned attributes = kernel.exchange == Exchange::kSolo ? 0 : 1;
+  const cudaLaunchConfig_t config{dim3(teams * blocks), dim3(kernel.threads),
+                                  size_t(shared_bytes), stream,
+                                  &attribute,           attributes};
   return fits(cudaLaunchKernelExC(&config, kernel.entry, &arguments));
 }
 

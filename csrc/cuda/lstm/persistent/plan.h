@@ -7,8 +7,6 @@
 
 namespace seqfuse::cuda::lstm {
 
-constexpr int kReservedSharedBytes = 1024;  // by the driver, for each block
-
 // A plan that cannot run takes for ever.
 struct Candidate {
   Plan plan;
@@ -20,6 +18,7 @@ Candidate best_persistent(const Problem& problem, const Device& device,
                           const PlanOverrides& overrides);
 
 inline const char* name_of(Exchange exchange) {
+  if (exchange == Exchange::kSolo) return "solo";
   return exchange == Exchange::kCluster ? "cluster" : "polled";
 }
 

@@ -68,9 +68,10 @@ class ReduceScatter<T, Exchange::kCluster, kUnits, kChunks>
   struct Scratch {};
 
   __device__ ReduceScatter(const Seat<kUnits, kThreads>& seat, Box* boxes, Scratch&)
-      : ReduceScatter::ClusterChannel(boxes, seat.teams.tiles,
-                                      seat.block * Layout::kPackets + Layout::own_packet(),
-                                      seat.teams.blocks * Layout::kPackets * sizeof(uint4)),
+      : ReduceScatter::ClusterChannel(
+            boxes, seat.teams.tiles, seat.block * Layout::kPackets + Layout::own_packet(),
+            seat.teams.blocks * Layout::kPackets / kTile *
+                (kScaled<T> ? seat.teams.members : kTile) * sizeof(uint4)),
         shares_(reinterpret_cast<T*>(boxes)[Layout::element_of(seat.member, seat.local_unit)]) {}
 
   __device__ void send(Round round, int first_owner, int chunk, float4 even, float4 odd) const {
@@ -122,7 +123,7 @@ class ReduceScatter<T, Exchange::kPolled, kUnits, kChunks>
       : Channel(
             seat.teams, seat.team_of_launch,
             Layout::first_owner() * kInbox + seat.block * Layout::kPackets + Layout::own_packet(),
-            seat.block * kInbox,
+            seat.block * kInbox, threadIdx.x,
             ceil_div(seat.teams.blocks * Layout::kPackets - int(threadIdx.x), kThreads)),
         has_cell_(seat.has_cell()),
         sum_out_(scratch.sums[threadIdx.x / (kThreads / kSums)]

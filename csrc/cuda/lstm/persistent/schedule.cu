@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kThreads)
   const Batch& batch = recurrence.batch;
   const int64_t team = blockIdx.x / blocks_of_team, part = blockIdx.x % blocks_of_team;
   const auto slot_of = [&](int64_t tile, int member) {
-    return (tile * teams.groups + team % teams.groups) * kTile + member;
+    return teams.slot(team % teams.groups, tile, member);
   };
 
   for (int tile = threadIdx.x; tile < teams.tiles; tile += kThreads) {
@@ -41,24 +41,10 @@ __global__ void __launch_bounds__(kThreads)
   if (pair < kTurnsAhead) table[(all + pair) * kTile] = {};
   if (step >= tile_steps[tile]) return;
 
-  const int direction = team / teams.groups;
-  Visit visit, after;
-  if (const int64_t slot = slot_of(tile, member); slot < batch.size) {
-    visit = batch.visit(step, batch.sequence_in(slot), recurrence.runs_in_reverse(direction));
-    after = batch.visit(step + 1, batch.sequence_in(slot), recurrence.runs_in_reverse(direction));
-  }
-  const auto start = [&](int64_t row, int64_t width) {
-    return uint32_t((row * recurrence.directions + direction) * width);
-  };
   const bool forward = pass == Pass::kForward;
-  const Round round = Round::of(tile, forward ? step : tile_steps[tile] - 1 - step);
-  const uint32_t flags = round.phase * Turn::kPhase | visit.active * Turn::kActive |
-                         visit.cut * Turn::kCut | after.cut * Turn::kCutAfter |
-                         (step == 0) * Turn::kFirstStep | !after.active * Turn::kLastStep;
-  table[int64_t(forward ? earlier : all - 1 - earlier) * kTile] = {
-      start(visit.row, recurrence.padded_hidden), start(visit.frame, recurrence.outputs),
-      uint32_t(after.row * state_stride + direction * recurrence.padded_hidden),
-      round.box << Turn::kFlagBits | flags};
+  table[int64_t(forward ? earlier : all - 1 - earlier) * kTile] =
+      Turn::of(recurrence, team / teams.groups, slot_of(tile, member), step, state_stride)
+          .in(Round::of(tile, forward ? step : tile_steps[tile] - 1 - step));
 }
 
 }  // namespace

@@ -9,17 +9,19 @@
 
 namespace seqfuse::cuda::lstm {
 
-// The first kUnits * kTile threads of a block each own a cell: one unit of one member of each tile.
-template <int kUnits, int kThreads>
+// The first kCells threads of a block each own a cell: one unit of one member of each tile.
+template <int kUnits, int kThreads, int kMembers = kTile>
 struct Seat {
-  static constexpr int kCells = kUnits * kTile;
+  static constexpr int kCells = kUnits * kMembers;
   // A cell may be of a real unit, of one that pads the work matrices, or of neither.
   static constexpr uint32_t kHasCell = 1, kReal = Turn::kActive, kStored = 4, kPrefetches = 8;
 
   const Recurrence& pass;
   const Teams& teams;
   int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-  int cell = threadIdx.x % kCells, local_unit = cell % kUnits, member = cell / kUnits;
+  int cell = threadIdx.x % kCells;
+  int local_unit = kMembers == kPair ? cell / kPair : cell % kUnits;
+  int member = kMembers == kPair ? cell % kPair : cell / kUnits;
   int block = blockIdx.x % teams.blocks, team_of_launch = blockIdx.x / teams.blocks;
   int team = teams.first + team_of_launch;
   int direction = team / teams.groups, group = team % teams.groups;
@@ -41,10 +43,11 @@ struct Seat {
     return teams.tile_steps[int64_t(team) * teams.tiles + tile];
   }
 
+  __device__ int64_t slot(int tile, int which) const { return teams.slot(group, tile, which); }
+
   // Negative for a place that the batch does not fill.
   __device__ int64_t sequence(int tile, int which) const {
-    const int64_t slot = (int64_t(tile) * teams.groups + group) * kTile + which;
-    return slot < pass.batch.size ? pass.batch.sequence_in(slot) : -1;
+    return slot(tile, which) < pass.batch.size ? pass.batch.sequence_in(slot(tile, which)) : -1;
   }
 
   __device__ Visit first_visit(int tile) const {

@@ -8,30 +8,37 @@
 namespace seqfuse::cuda::lstm {
 namespace {
 
+int64_t mail_bytes(const Plan& plan) {
+  return int64_t(plan.teams_of_launch) * plan.tiles * plan.kernel->tile_mail_bytes;
+}
+
+void prepare_tables_and_mail(const Context& context, const Plan& plan, Pass pass,
+                             const Recurrence& recurrence, int64_t state_stride, Teams& teams) {
+  const int64_t count = int64_t(plan.groups) * recurrence.directions;
+  teams.table_length = recurrence.batch.steps * plan.tiles + kTurnsAhead + kPrefetchesAhead;
+  teams.turns = context.array<Turn>(count * teams.table_length * kTile);
+  teams.tile_steps = context.array<int>(count * plan.tiles);
+  if (mail_bytes(plan) > 0) teams.mail = context.memory->allocate(mail_bytes(plan));
+  // Loads return in order, so an input from memory holds up the polls behind it, by up to 0.4 µs.
+  // More tiles hide that, and prefetching would only cost them time.
+  teams.prefetches = plan.tiles <= (pass == Pass::kForward ? 2 : 1);
+  schedule_turns(recurrence, pass, state_stride, teams, context.stream);
+}
+
 template <class Arguments>
 bool run_teams(const Context& context, const Plan& plan, Pass pass, int64_t state_stride,
                Arguments& arguments) {
   const int count = plan.groups * arguments.pass.directions;
-  const int64_t table_length =
-      arguments.pass.batch.steps * plan.tiles + kTurnsAhead + kPrefetchesAhead;
-  const int64_t mail_bytes =
-      int64_t(plan.teams_of_launch) * plan.tiles * plan.kernel->tile_mail_bytes;
   Teams& teams = arguments.teams;
-  // Loads return in order, so an input from memory holds up the polls behind it, by up to 0.4 µs.
-  // More tiles hide that, and prefetching would only cost them time.
-  const bool prefetches = plan.tiles <= (pass == Pass::kForward ? 2 : 1);
-  teams = {plan.blocks,
-           plan.groups,
-           plan.tiles,
-           /*first=*/0,
-           table_length,
-           context.array<Turn>(count * table_length * kTile),
-           context.array<int>(int64_t(count) * plan.tiles),
-           mail_bytes > 0 ? context.memory->allocate(mail_bytes) : nullptr,
-           prefetches};
-  schedule_turns(arguments.pass, pass, state_stride, teams, context.stream);
+  teams.blocks = plan.blocks;
+  teams.groups = plan.groups;
+  teams.tiles = plan.tiles;
+  teams.members = plan.members;
+  if (plan.kernel->exchange != Exchange::kSolo) {
+    prepare_tables_and_mail(context, plan, pass, arguments.pass, state_stride, teams);
+  }
   for (; teams.first < count; teams.first += plan.teams_of_launch) {
-    if (mail_bytes > 0) context.clear(teams.mail, mail_bytes);
+    if (teams.mail != nullptr) context.clear(teams.mail, mail_bytes(plan));
     const int launched = std::min(plan.teams_of_launch, count - teams.first);
     if (launch_teams(*plan.kernel, &arguments, launched, plan.blocks, plan.shared_bytes,
                      context.stream)) {
@@ -53,7 +60,9 @@ bool run_persistent(const Context& context, const Plan& plan, const Forward& pas
 std::optional<Matrix> run_persistent(const Context& context, const Plan& plan,
                                      const Backward& pass) {
   PersistentBackward arguments{
-      pass, {}, context.matrix(Dtype::kFloat32, int64_t(plan.groups) * kTile, pass.gates.columns)};
+      pass,
+      {},
+      context.matrix(Dtype::kFloat32, int64_t(plan.groups) * plan.members, pass.gates.columns)};
   if (!run_teams(context, plan, Pass::kBackward, pass.hidden_before.row_stride, arguments))
     return std::nullopt;
   return arguments.bias_sums;

@@ -1,9 +1,8 @@
 // Recurrent weights in registers, and their products with a tile on the tensor cores.
 #pragma once
 
-#include "cuda/common/launch.cuh"
 #include "cuda/common/ptx_mma.cuh"
-#include "cuda/lstm/cell.cuh"
+#include "cuda/lstm/persistent/operands.cuh"
 #include "cuda/lstm/persistent/pinned.cuh"
 
 namespace seqfuse::cuda::lstm {
@@ -12,37 +11,6 @@ constexpr int kChunk = 32;
 
 // How many of a warp's chunks must be full, which sets a kernel's least hidden size.
 constexpr int full_chunks(int chunks) { return chunks == 8 ? 6 : chunks - 1; }
-
-// float16 has TF32's mantissa, so float32 multiplies float16 operands, scaled into their range.
-template <class T>
-constexpr bool kScaled = std::is_same_v<T, float>;
-
-template <class T>
-using Operand = std::conditional_t<kScaled<T>, __half, T>;
-
-// Full float32 accuracy takes two planes of operands: ten leading bits, and the rest. (Ten, since a
-// polled packet gives up a bit.)
-template <int kPlanes>
-__device__ float plane_of(float value, int plane) {
-  if constexpr (kPlanes == 1) return value;
-  const float leading = __uint_as_float((__float_as_uint(value) + 0x2000) & 0xffffc000u);
-  return plane == 0 ? leading : value - leading;
-}
-
-template <int kPlanes>
-using MathOf = std::conditional_t<kPlanes == 1, FastMath, ExactMath>;
-
-__device__ inline uint32_t magnitude_bits(float value) { return __float_as_uint(fabsf(value)); }
-
-// The power of two that brings a magnitude into [2^14, 2^15), and its inverse.
-struct Scale {
-  float factor = 1, inverse = 1;
-
-  __device__ static Scale for_bits(uint32_t magnitude) {
-    const uint32_t exponent = max(magnitude >> 23, 15u);
-    return {__uint_as_float((268 - exponent) << 23), __uint_as_float((exponent - 14) << 23)};
-  }
-};
 
 __device__ inline float4 operator+(const float4& a, const float4& b) {
   return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
@@ -77,6 +45,8 @@ struct Patch {
   using Row = Vector<uint32_t, kColumns * sizeof(T) / 4>;
 
   Row rows[kRows] = {};
+
+  Patch() = default;
 
   // `matrix` is [4 * size][size]; the block starts at `row` and `column`. Zero outside the matrix.
   __device__ Patch(const T* matrix, int size, int row, int column) {
@@ -157,11 +127,26 @@ class alignas(16) WeightBlock {
   uint32_t fragments_[kPlanes][2][2][4];  // [plane][rows 0-1 or 2-3][columns 0-3 or 4-7]
 };
 
-// A warp's weights: `kOctets` runs of 8 units, each against `kChunks` chunks of the hidden state.
-// A block's rows are gates, or with kTransposed, elements of the hidden state.
-// Past kMostHeld blocks they lie in shared memory.
-template <class T, int kPlanes, int kOctets, int kChunks, int kThreads, int kMostHeld,
-          bool kTransposed>
+template <class T>
+__device__ const T* recurrent_weights(const Recurrence& pass, int direction) {
+  return pass.weight.row<T>(direction * pass.padded_hidden * kGates);
+}
+
+// Reads runs of 8 units against chunks of the hidden state. A block's rows are gates, or with
+// kTransposed, elements of the hidden state.
+template <class T, bool kTransposed>
+struct StridedPatches {
+  const Recurrence& pass;
+  int direction, first_unit, first_chunk, chunk_stride;
+
+  __device__ Patch<T, kTransposed> operator()(int octet, int chunk) const {
+    return {recurrent_weights<T>(pass, direction), int(pass.padded_hidden),
+            (first_unit + octet * 8) * kGates, (first_chunk + chunk * chunk_stride) * kChunk};
+  }
+};
+
+// A warp's blocks of weights. Past kMostHeld they lie in shared memory.
+template <class T, int kPlanes, int kOctets, int kChunks, int kThreads, int kMostHeld>
 class Weights {
   using Block = WeightBlock<T, kPlanes>;
   static constexpr int kBlocks = kOctets * kChunks, kVectors = sizeof(Block) / sizeof(uint4);
@@ -175,15 +160,10 @@ class Weights {
   };
 
   // Make this first: ptxas spills for good whatever is live while it loads.
-  __device__ Weights(const Recurrence& pass, int direction, int first_unit, int first_chunk,
-                     int chunk_stride, Overflow& overflow)
+  template <class Patches>
+  __device__ Weights(const Patches& patches, Overflow& overflow)
       : overflow_(overflow.vectors[kInShared == 0 ? 0 : threadIdx.x]) {
-    const int size = pass.padded_hidden;
-    const T* matrix = pass.weight.row<T>(int64_t(direction) * size * 4);
-    const auto read = [&](int block) {
-      return Patch<T, kTransposed>(matrix, size, (first_unit + block % kOctets * 8) * 4,
-                                   (first_chunk + block / kOctets * chunk_stride) * kChunk);
-    };
+    const auto read = [&](int block) { return patches(block % kOctets, block / kOctets); };
     Scale scale;
     if constexpr (kScaled<T>) {
       uint32_t largest = 0;

@@ -71,8 +71,6 @@ void run_fused(const Context& context, const Backward& pass) {
     context.multiply(backward_product(pass, grad, later), pass.batch.size);
   }
   unstage_state(pass.batch, grad, pass.grad_initial, context.stream);
-  if (pass.hidden_before.data == nullptr) return;
-  add_to_ends(pass, End::kFirst, pass.initial.hidden, pass.hidden_before, context.stream);
 }
 
 void run_stepwise(const Context& context, const Plan& plan, const Forward& pass) {
@@ -111,12 +109,16 @@ void run_stepwise(const Context& context, const Plan& plan, const Backward& pass
   const StagedState grad = allocate_state(context, pass, wide);
   const StepResult grad_gates{of_slots(context, pass, pass.dtype, 4 * pass.padded_hidden),
                               pass.grad_gates};
-  Matrix unprojected_before = pass.hidden_before;
+  Matrix unprojected, unprojected_before = pass.hidden_before;
   const Context::StepProduct recurrent = backward_product(pass, grad, grad_gates.operand);
   Context::StepProduct projecting = recurrent;
   StepResult grad_projected;
   if (pass.has_projection()) {
-    if (trains_weights) unprojected_before = of_rows(context, pass, pass.padded_hidden);
+    if (trains_weights) {
+      unprojected = context.rows_like(pass, pass.padded_hidden);
+      recompute_hidden(pass, unprojected, context.stream);  // before the steps replace the gates
+      unprojected_before = of_rows(context, pass, pass.padded_hidden);
+    }
     grad_projected = {of_slots(context, pass, pass.dtype, pass.padded_outputs),
                       of_rows(context, pass, pass.padded_outputs)};
     projecting = {of_slots(context, pass, wide, pass.padded_hidden),
@@ -141,10 +143,11 @@ void run_stepwise(const Context& context, const Plan& plan, const Backward& pass
     recurrent_products.multiply(step.slots);
   }
   unstage_state(pass.batch, grad, pass.grad_initial, context.stream);
-  if (!trains_weights) return;
-  if (pass.has_projection())
-    return finish_projection(context, pass, grad_projected.rows, unprojected_before);
-  add_to_ends(pass, End::kFirst, pass.initial.hidden, pass.hidden_before, context.stream);
+  if (unprojected.data == nullptr) return;
+  context.multiply_rows(pass, pass.hidden_before, unprojected_before, pass.projection,
+                        /*transposes_weight=*/true);
+  context.sum_outer_products(pass.directions, pass.grad_projection, grad_projected.rows,
+                             unprojected);
 }
 
 }  // namespace seqfuse::cuda::lstm

@@ -1,9 +1,7 @@
-// One streaming step in one launch, with nothing staged or rounded. A warp has one unit of up to 8
-// sequences.
+// A single step in one kernel, without tensor cores. A warp has one unit of up to 8 sequences.
 #include "core/integer.h"
-#include "cuda/lstm/cell.cuh"
 #include "cuda/lstm/octet.cuh"
-#include "cuda/lstm/single_step.h"
+#include "cuda/lstm/streaming/cells.cuh"
 #include "cuda/lstm/warp_sums.cuh"
 
 namespace seqfuse::cuda::lstm {
@@ -23,36 +21,21 @@ class UnitStep {
       : step_(step), operands_(operands) {}
 
   __device__ void run() {
-    const Parameters& own = step_.parameters[direction_];
-    const bool has_sum = lane_ / kGates < sequences_ && unit_ < step_.pass.hidden;
-    const int64_t sequence = first_sequence_ + lane_ / kGates;
-    Real bias = 0, cell = 0;
-    if (has_sum && own.input_bias.data != nullptr)
-      bias = bias_of(own.input_bias) + bias_of(own.hidden_bias);
-    if (has_sum && !is_cut(sequence))
-      cell = read(step_.pass.initial.cell, direction_, sequence, unit_);
-
-    const Array3& hidden_before = step_.pass.initial.hidden;
+    const Parameters& own = step_.parameters[blockIdx.z];
+    const Real bias = bias_of<T>(step_, lane_ % kGates, unit_);
+    const StepCell<Real> cell(step_, first_sequence_ + lane_ / kGates, unit_);
 #pragma unroll 1
-    for (int is_state = 0; is_state < 2; ++is_state) {
-      multiply(is_state ? own.hidden : own.input, is_state ? hidden_before : step_.input, is_state);
-    }
+    for (int is_state = 0; is_state < 2; ++is_state)
+      multiply(is_state ? own.hidden : own.input, is_state);
     const Real sum = sum_over_warp(sums_) + bias;
     const auto of = [&](int gate) { return __shfl_sync(kAllLanes, sum, gate, kGates); };
-    const auto gates = lstm_cell::activate<ExactMath>(Gates<Real>{of(0), of(1), of(2), of(3)});
-    if (!has_sum || lane_ % kGates != 0) return;
-
-    cell = next_cell(gates, cell);
-    const Real hidden = hidden_state(gates, ExactMath::tanh(cell));
-    write(step_.final.cell, sequence, cell);
-    write(step_.final.hidden, sequence, hidden);
-    store_as(step_.output.data, step_.output.dtype,
-             sequence * step_.output.row_stride + direction_ * step_.pass.hidden + unit_, hidden);
+    const Gates<Real> sums{of(0), of(1), of(2), of(3)};
+    if (lane_ % kGates == 0) cell.update(sums);
   }
 
  private:
   // By the whole block.
-  __device__ void multiply(const Matrix& weight, const Array3& operand, bool is_state) {
+  __device__ void multiply(const Matrix& weight, bool is_state) {
     const T* rows[kGates];
 #pragma unroll
     for (int gate = 0; gate < kGates; ++gate) {
@@ -69,7 +52,7 @@ class UnitStep {
         weights[i / kGates][i % kGates] = column < left ? (rows[i % kGates] + first)[column] : T{};
       }
       __syncthreads();
-      share(operand, first, is_state);
+      share(first, is_state);
       __syncthreads();
 #pragma unroll
       for (int member = 0; member < kWarpSequences; ++member) {
@@ -83,38 +66,19 @@ class UnitStep {
     }
   }
 
-  __device__ void share(const Array3& operand, int64_t first, bool is_state) {
+  __device__ void share(int64_t first, bool is_state) {
     for (int member = threadIdx.x / kWarpSize; member < sequences_; member += kWarps) {
       const int64_t sequence = first_sequence_ + member;
-      OctetPlace place =
-          octet_at(operand, is_state ? direction_ : 0, sequence, first + lane_ * kOctet);
-      if (is_state && is_cut(sequence)) place = {};
+      OctetPlace place = octet_at(is_state ? step_.pass.initial.hidden : step_.input,
+                                  is_state ? blockIdx.z : 0, sequence, first + lane_ * kOctet);
+      if (is_state && !keeps_state(step_, sequence)) place = {};
       reinterpret_cast<Vector<Real, kOctet>*>(operands_[member])[lane_] = load_octet<Real>(place);
     }
   }
 
-  __device__ bool is_cut(int64_t sequence) const {
-    return step_.pass.batch.visit(0, sequence, step_.pass.runs_in_reverse(direction_)).cut;
-  }
-
-  __device__ Real bias_of(const Matrix& bias) const {
-    return load_as<Real>(bias.data, bias.dtype,
-                         (lane_ % kGates * step_.pass.hidden + unit_) * bias.row_stride);
-  }
-
-  __device__ static Real read(const Array3& array, int64_t outer, int64_t sequence,
-                              int64_t column) {
-    if (array.data == nullptr) return 0;
-    return load_as<Real>(array.data, array.dtype, array.offset(outer, sequence, column));
-  }
-
-  __device__ void write(const Array3& state, int64_t sequence, Real value) const {
-    store_as(state.data, state.dtype, state.offset(direction_, sequence, unit_), value);
-  }
-
   const SingleStep& step_;
   Operands& operands_;
-  const int lane_ = threadIdx.x % kWarpSize, direction_ = blockIdx.z;
+  const int lane_ = threadIdx.x % kWarpSize;
   const int64_t unit_ = blockIdx.y * kWarps + threadIdx.x / kWarpSize;
   const int64_t first_sequence_ = int64_t(blockIdx.x) * kWarpSequences;
   const int sequences_ = min(step_.pass.batch.size - first_sequence_, int64_t(kWarpSequences));
@@ -132,7 +96,7 @@ __global__ void __launch_bounds__(kThreads) take_step(const __grid_constant__ Si
 void run_single_step(const SingleStep& step, cudaStream_t stream) {
   const dim3 grid(ceil_div(step.pass.batch.size, kWarpSequences),
                   ceil_div(step.pass.hidden, kWarps), step.pass.directions);
-  with_dtype(step.parameters[0].input.dtype, [&]<class T>() {
+  with_dtype(step.weights_dtype(), [&]<class T>() {
     launch(take_step<T>, {grid, kThreads, 0, stream}, step);
   });
 }
