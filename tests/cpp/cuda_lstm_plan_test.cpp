@@ -112,7 +112,7 @@ TEST(CudaLstmPlan, OnlySmallStepsAreFused) {
   EXPECT_EQ(plan_of(small, h100()).strategy, Strategy::kFused);
   EXPECT_EQ(plan_of(problem_of(256, 1024, Dtype::kFloat64), h100()).strategy, Strategy::kStepwise);
   small.steps = 1;
-  small.single_step = small.dtype;
+  small.single_step_weights = small.dtype;
   EXPECT_EQ(plan_of(small, h100()).strategy, Strategy::kSingle);
   Problem large = small;
   large.batch = large.frames = large.padded_hidden = 512;

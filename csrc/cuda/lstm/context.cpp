@@ -40,6 +40,7 @@ struct Operand {
   Matrix matrix;
   int64_t batch_stride = 0;
 
+  // A single column, transposed, has both strides 1.
   bool is_transposed() const {
     return matrix.column_stride != 1 || matrix.row_stride < matrix.columns;
   }

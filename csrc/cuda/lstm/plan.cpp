@@ -54,7 +54,7 @@ Plan choose_plan(const Problem& problem, Device device, std::span<const Persiste
     stepwise.microseconds = stepwise_microseconds(problem, stepwise.plan.scales_steps);
   }
   const bool can_fuse = problem.projection == 0 && problem.padded_hidden <= kWidestFused;
-  if (can_fuse && problem.single_step && problem.features <= kWidestFused) {
+  if (can_fuse && problem.single_step_weights && problem.features <= kWidestFused) {
     if (overrides.allows("single")) single.microseconds = single_step_microseconds(problem, device);
     if (overrides.allows("direct")) direct.microseconds = direct_step_microseconds(problem);
   }

@@ -19,8 +19,7 @@ struct Problem {
   int64_t steps, batch, frames, features, padded_hidden;
   int64_t projection;  // its size, or 0
   int directions;
-  // If the pass is as SingleStep asks: the type of the weights.
-  std::optional<Dtype> single_step = std::nullopt;
+  std::optional<Dtype> single_step_weights = std::nullopt;  // if the pass is as SingleStep asks
 
   bool needs_exact_products() const { return dtype == Dtype::kFloat32 && !allows_tf32; }
 };

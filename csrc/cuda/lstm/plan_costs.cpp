@@ -105,7 +105,8 @@ double all_weights(const Problem& problem) {
 // What comes before the steps of most strategies: copying the weights, and the input's product.
 double staging_microseconds(const Problem& problem) {
   const double inputs = all_weights(problem) - recurrent_weights(problem);
-  const int bytes = size_of(problem.single_step.value_or(problem.dtype)) + size_of(problem.dtype);
+  const int bytes =
+      size_of(problem.single_step_weights.value_or(problem.dtype)) + size_of(problem.dtype);
   return kHostKernel + kHostProduct + all_weights(problem) * bytes / kBytesOfMicrosecond +
          work_microseconds(kSteps[0][arithmetic_of(problem)], inputs, double(problem.batch), 0);
 }
@@ -149,7 +150,7 @@ double single_step_microseconds(const Problem& problem, const Device& device) {
 
 double direct_step_microseconds(const Problem& problem) {
   Problem products = problem;
-  products.dtype = problem.single_step.value_or(problem.dtype);
+  products.dtype = problem.single_step_weights.value_or(problem.dtype);
   return 2 * problem.directions * kHostProduct - kHostKernel +
          work_microseconds(kSteps[0][arithmetic_of(products)], all_weights(problem),
                            double(problem.batch), 0) -

@@ -55,6 +55,7 @@ struct StagedState {
   Matrix hidden, cell;
 };
 
+// Any two arrays will do for a state, and their staged rows need no padding.
 void stage_state(const Batch& batch, const State& state, const StagedState& staged,
                  cudaStream_t stream);
 void unstage_state(const Batch& batch, const StagedState& staged, const State& state,

@@ -17,7 +17,7 @@ static_assert(kTurnsAhead > kPrefetchesAhead + kInputsAhead);
 // blocks have no tables in global memory.
 struct Teams {
   int blocks, groups, tiles;  // blocks and tiles of each team
-  int members;                // sequences of a tile: its other places stay idle
+  int members;                // of a tile, whose other places stay idle. Backward, it must be even
   int first;                  // team of this launch
   int64_t table_length;       // kTurnsAhead idle turns follow the last, then room to prefetch
   Turn* turns;                // [team][table_length][kTile], in the order of the pass

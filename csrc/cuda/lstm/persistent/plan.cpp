@@ -70,7 +70,8 @@ bool fits(const Problem& problem, const PersistentKernel& kernel) {
 }
 
 // Thin tiles spread a small batch over more teams, each of which sends fewer packets. Backward,
-// that only helps float32 in a cluster of narrow blocks, and only in quarters or halves of a tile.
+// that only helps float32 in a cluster of narrow blocks, whose threads send pairs of sequences;
+// three pairs are slower than four.
 bool sends_less(const Problem& problem, const PersistentKernel& kernel, int members) {
   return problem.pass == Pass::kForward ||
          (kernel.exchange == Exchange::kCluster && kernel.units <= 32 &&
@@ -106,7 +107,7 @@ Candidate best_persistent(const Problem& problem, const Device& device,
           tiles == 1 || ceil_div(all_tiles, tiles) < ceil_div(all_tiles, tiles - 1);
       if (forced_tiles > 0 ? tiles == forced_tiles : saves_a_team) consider(tiles, kTile);
     }
-    for (int members = 1; members < kTile; ++members) {
+    for (int members = 1; members < kTile && members <= 2 * problem.batch; ++members) {
       const bool has_room =
           ceil_div(problem.batch, members) * problem.directions <= device.limits.multiprocessors;
       const bool is_wanted =
