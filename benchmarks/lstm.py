@@ -29,8 +29,10 @@ from seqfuse import _plans
 
 MODES = ["training", "inference", "ragged", "streaming", "steps"]
 STEP_SHAPES = [
+    (32, 64),
     (64, 64),
     (128, 64),
+    (256, 8),
     (256, 64),
     (256, 128),
     (512, 32),
@@ -105,7 +107,8 @@ def print_steps(options: Options, dtype: str) -> None:
         case = Case.of(LstmShape(steps, batch, 8, hidden, 1, 1), DTYPES[dtype], options.device)
         with _plans.recorded() as plans:
             times = options.timer.kernel_times(case.equal_steps()[0])
-        for kernel, plan in ("ForwardBlock", plans[0]), ("BackwardBlock", plans[1]):
+        for way, plan in ("Forward", plans[0]), ("Backward", plans[1]):
+            kernel = f"Solo{way}" if "solo" in plan else f"{way}Block"
             time = sum(time for name, time in times.items() if kernel in name)
             print(f"{time / steps:6.2f} µs a step  {plan}")
 
