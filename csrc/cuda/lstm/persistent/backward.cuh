@@ -139,7 +139,7 @@ class BackwardBlock {
   }
 
   __device__ uint32_t largest_of_band(uint32_t mine) const {
-    if constexpr (kBand == kWarpSize) return __reduce_max_sync(kAllLanes, mine);
+    if constexpr (kBand == kWarpSize) return largest_of_warp(mine);
     return largest_of_side(mine, (kBands == 1 ? first_owner_ : seat_.lane / kBand) % 2 == 1);
   }
 

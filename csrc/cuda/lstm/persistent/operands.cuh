@@ -25,6 +25,15 @@ __device__ float plane_of(float value, int plane) {
 template <int kPlanes>
 using MathOf = std::conditional_t<kPlanes == 1, FastMath, ExactMath>;
 
+// From sm_80 on, as are the kernels that call it.
+template <class Integer>
+__device__ Integer largest_of_warp(Integer value) {
+#if __CUDA_ARCH__ >= 800
+  value = __reduce_max_sync(kAllLanes, value);
+#endif
+  return value;
+}
+
 __device__ inline uint32_t magnitude_bits(float value) { return __float_as_uint(fabsf(value)); }
 
 // The power of two that brings a magnitude into [2^14, 2^15), and its inverse.
@@ -49,7 +58,7 @@ struct Scale {
       const int64_t at = state.offset(direction, sequence, unit);
       largest = max(largest, magnitude_bits(load_as<float>(state.data, state.dtype, at)));
     }
-    return for_bits(__reduce_max_sync(kAllLanes, largest));
+    return for_bits(largest_of_warp(largest));
   }
 };
 
@@ -60,8 +69,8 @@ __device__ inline uint32_t largest_magnitude(const Gates<float>& gates) {
 
 // By a whole warp: the largest among the lanes that have the same `side`.
 __device__ inline uint32_t largest_of_side(uint32_t mine, bool side) {
-  const uint32_t of_first = __reduce_max_sync(kAllLanes, side ? 0 : mine);
-  const uint32_t of_second = __reduce_max_sync(kAllLanes, side ? mine : 0);
+  const uint32_t of_first = largest_of_warp(side ? 0 : mine);
+  const uint32_t of_second = largest_of_warp(side ? mine : 0);
   return side ? of_second : of_first;
 }
 

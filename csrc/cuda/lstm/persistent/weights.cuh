@@ -171,7 +171,7 @@ class Weights {
       for (int block = 0; block < kBlocks; ++block) {
         largest = max(largest, read(block).largest_magnitude());
       }
-      scale = Scale::for_bits(__reduce_max_sync(kAllLanes, largest));
+      scale = Scale::for_bits(largest_of_warp(largest));
     }
     inverse_scale_ = scale.inverse;
 #pragma unroll 2

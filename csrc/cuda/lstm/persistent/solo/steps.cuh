@@ -52,7 +52,7 @@ class SoloSteps {
       : seat_(seat), turns_(table.rows[0][seat.member]), state_stride_(state_stride) {
     const int64_t sequence = seat.sequence(0, seat.member);
     const int length = sequence < 0 ? 0 : seat.pass.batch.length(sequence);
-    steps_ = __reduce_max_sync(kAllLanes, length);
+    steps_ = largest_of_warp(length);
     write_table(0);
 #pragma unroll
     for (int row = 0; row < kSoloRing; ++row) {
