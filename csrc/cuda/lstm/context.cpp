@@ -1,8 +1,10 @@
 #include "cuda/lstm/context.h"
 
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 
+#include "core/integer.h"
 #include "cuda/common/launch.cuh"
 
 namespace seqfuse::cuda::lstm {
@@ -49,8 +51,8 @@ struct Operand {
 };
 
 // cuBLAS counts columns first, so it computes the transpose: the operands change places.
-void gemm(const Context& context, const Operand& result, const Operand& left, const Operand& right,
-          int count, bool accumulates) {
+void call_blas(const Context& context, const Operand& result, const Operand& left,
+               const Operand& right, int count, bool accumulates) {
   const Dtype dtype = left.matrix.dtype;
   const bool is_double = dtype == Dtype::kFloat64;
   const float floats[] = {0, 1};
@@ -68,6 +70,32 @@ void gemm(const Context& context, const Operand& result, const Operand& left, co
       right.batch_stride, left.matrix.data, blas_type(dtype), left.leading(), left.batch_stride,
       scalar(accumulates), result.matrix.data, blas_type(result.matrix.dtype), result.leading(),
       result.batch_stride, count, compute, CUBLAS_GEMM_DEFAULT));
+}
+
+// cuBLAS 12 and 13 split the long sums of a small result into parts of whole tiles, and can then
+// leave out a last tile that has fewer terms than there are parts. Returns those terms' number.
+int64_t terms_at_risk(const Matrix& result, const Matrix& left, int count) {
+  constexpr int64_t kTileBytes = 128, kWidestTile = 256, kPartsOfAnyResult = 8;
+  const int64_t tile = kTileBytes / size_of(left.dtype), last = left.columns % tile;
+  const int64_t blocks =
+      count * ceil_div(result.rows, kWidestTile) * ceil_div(result.columns, kWidestTile);
+  const int64_t parts = std::max(kPartsOfAnyResult, 2L * device_limits().multiprocessors / blocks);
+  return last < std::min(parts, left.columns / tile) ? last : 0;
+}
+
+void gemm(const Context& context, const Operand& result, const Operand& left, const Operand& right,
+          int count, bool accumulates) {
+  const auto add_terms = [&](int64_t first, int64_t terms, bool adds) {
+    call_blas(
+        context, result, {left.matrix.column_range(first, terms), left.batch_stride},
+        {right.matrix.transposed().column_range(first, terms).transposed(), right.batch_stride},
+        count, adds);
+  };
+  // The few go first, so that the whole is rounded once.
+  const int64_t few = terms_at_risk(result.matrix, left.matrix, count),
+                most = left.matrix.columns - few;
+  if (few > 0) add_terms(most, few, accumulates);
+  add_terms(0, most, accumulates || few > 0);
 }
 
 }  // namespace
