@@ -179,7 +179,9 @@ double persistent_microseconds(const Problem& problem, const Plan& plan, int tea
   const TurnCosts& costs = kTurns[int(kernel.exchange)][int(problem.pass)][arithmetic_of(problem)];
   const double weights = kernel.units * kernel.max_hidden / 4096.0;
   const double mail = double(teams) * plan.tiles * kernel.tile_mail_bytes;
-  const double sending = plan.members / double(kTile);
+  // Backward, thin tiles gain nothing once their blocks share a multiprocessor.
+  const double sending =
+      problem.pass == Pass::kBackward && stacked > 1 ? 1 : plan.members / double(kTile);
   const double turn = (costs.fixed + costs.cells * kernel.units / 16 + costs.weights * weights +
                        costs.packets * plan.blocks * kernel.units / 256 * sending +
                        costs.overflow * kernel.shared_weights / 32) *

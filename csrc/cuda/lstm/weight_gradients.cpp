@@ -23,13 +23,12 @@ Dtype staged_type(const Layer& layer) {
 // On tensor cores, a narrow product takes the time of its launch and of reading the gates'
 // gradients. One then serves all the weights, though it also pairs each direction with the other.
 bool joins_operands(const Context& context, const Layer& layer) {
-  constexpr int64_t kWidestState = 256, kNegligibleBytes = 8 << 20, kWidestCopied = 128;
+  constexpr int64_t kWidestState = 256, kNegligibleBytes = 8 << 20;
   const Recurrence& pass = layer.recurrence;
   const int64_t state = pass.directions * pass.padded_outputs, features = padded_features(layer);
   const bool has_tensor_cores =
       size_of(pass.dtype) == 2 || (pass.dtype == Dtype::kFloat32 && context.allows_tf32);
-  const bool adds_large_copy = !needs_staged_input(layer) &&
-                               features > std::min(state, kWidestCopied) &&
+  const bool adds_large_copy = !needs_staged_input(layer) && 2 * features > state &&
                                pass.gates.rows * features * size_of(pass.dtype) > kNegligibleBytes;
   return has_tensor_cores && state <= kWidestState && !adds_large_copy &&
          pass.gates.rows * (features + state) <= std::numeric_limits<uint32_t>::max();  // see Turn
