@@ -20,11 +20,11 @@ __device__ inline void allow_dependent() {
 #endif
 }
 
-// With `kCluster`, which needs sm_90, the blocks along y form a cluster.
+// For at most 48 KiB of shared memory. With `kCluster`, which needs sm_90, the blocks along y form
+// a cluster.
 template <bool kCluster = false, class... Parameters, class... Arguments>
 void launch_dependent(void (*kernel)(Parameters...), const Launch& how,
                       const Arguments&... arguments) {
-  allow_shared_memory(kernel, how.shared_bytes);
   cudaLaunchAttribute attributes[2]{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
   attributes[0].val.programmaticStreamSerializationAllowed = 1;

@@ -36,12 +36,6 @@ void allow_all_shared_memory(Kernel kernel) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit));
 }
 
-template <class Kernel>
-void allow_shared_memory(Kernel kernel, size_t bytes) {
-  constexpr size_t kSafeSharedBytes = 32 * 1024;  // leaves room for static shared memory
-  if (bytes > kSafeSharedBytes) allow_all_shared_memory(kernel);
-}
-
 struct Launch {
   dim3 grid;
   dim3 block;
@@ -52,8 +46,9 @@ struct Launch {
 // An empty grid launches nothing.
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), const Launch& how, const Arguments&... arguments) {
+  constexpr size_t kSafeSharedBytes = 32 * 1024;  // leaves room for static shared memory
   if (how.grid.x == 0 || how.grid.y == 0 || how.grid.z == 0) return;
-  allow_shared_memory(kernel, how.shared_bytes);
+  if (how.shared_bytes > kSafeSharedBytes) allow_all_shared_memory(kernel);
   const cudaLaunchConfig_t config{how.grid, how.block, how.shared_bytes, how.stream, nullptr, 0};
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }

@@ -233,8 +233,9 @@ __device__ inline int taps_in_phase(const Window& axis, int phase) {
 }
 
 inline void launch_lines(void (*kernel)(Job), const Job& job, cudaStream_t stream) {
+  constexpr int kDefaultSharedBytes = 48 * 1024;
   const Plan& plan = job.plan;
-
+  if (plan.tiles.shared_bytes > kDefaultSharedBytes) allow_all_shared_memory(kernel);
   launch_dependent(
       kernel,
       {unsigned(plan.team.groups * plan.columns.pieces * plan.team.parts),
