@@ -26,12 +26,17 @@ struct Statistic {
 
   bool is_linear() const { return kind == kSum || kind == kMean; }
   bool is_extreme() const { return kind == kNorm && std::isinf(order); }
+  // Whether the result for one element is its magnitude.
+  bool is_magnitude_of_one() const { return kind == kNorm && order != 0; }
   bool has_identity() const { return !is_extreme() && !(kind == kNorm && order < 0); }
 };
 
 inline Statistic check_norm(const char* op, double order) {
   TORCH_CHECK_VALUE(!std::isnan(order), op, ": the norm's order is nan, but needs to be a number");
-  return {Statistic::kNorm, op, order};
+  // Beyond this the norm is the extreme element to 10 digits, and powers of its rounding would
+  // swamp the gradient.
+  constexpr double kAsInfinite = 0x1p40;
+  return {Statistic::kNorm, op, std::abs(order) > kAsInfinite ? order * INFINITY : order};
 }
 
 inline Statistic check_statistic(std::string_view op, double order) {

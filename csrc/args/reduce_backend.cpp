@@ -44,12 +44,11 @@ Upstream within_float_range(const Statistic& statistic, at::TensorList inputs, U
           given.norm.where(fits, given.norm.mul(0x1p-32))};
 }
 
-// Whether each result is the norm of one element, in its own dtype. `abs` is then faster, unless
-// there are so few that calling it is the cost.
+// Whether each result is the norm of one element, in its own dtype. On a GPU `abs` is then faster,
+// unless there are so few that calling it is the cost.
 bool is_magnitude(const AxisReduction& checked, const at::Tensor& input, const at::Tensor& result) {
-  return input.numel() == result.numel() && input.numel() > 1024 &&
-         input.dtype() == result.dtype() && checked.statistic.kind == Statistic::kNorm &&
-         checked.statistic.order != 0;
+  return input.is_cuda() && input.numel() == result.numel() && input.numel() > 1024 &&
+         input.dtype() == result.dtype() && checked.statistic.is_magnitude_of_one();
 }
 
 void check_finite(const at::Tensor& norm) {
@@ -76,8 +75,11 @@ class Kernels {
       at::abs_out(alike, input);
       return result;
     }
-    const auto how =
-        reduction_of(checked.statistic, input.numel() / result.numel(), checked.result_type);
+    const int64_t count = input.numel() / result.numel();
+    Statistic statistic = checked.statistic;
+    if (count == 1 && statistic.is_magnitude_of_one())
+      statistic.order = 1;  // exact, and the fastest
+    const auto how = reduction_of(statistic, count, checked.result_type);
     reduce_axes(*backend_, how, input, checked.reduced, result);
     return result;
   }

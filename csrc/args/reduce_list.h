@@ -55,7 +55,7 @@ inline void reduce_tensors(const reduce::Backend& backend, const reduce::Reducti
   list.reserve(inputs.size());
   std::vector<at::Tensor> apart;
   for (const at::Tensor& input : inputs) {
-    if (input.is_non_overlapping_and_dense() && how.fold != reduce::Fold::kPowers) {
+    if (input.is_non_overlapping_and_dense()) {
       append_dense(list, input);
     } else if (input.numel() > 0) {
       apart.push_back(input);

@@ -72,9 +72,8 @@ variable_list list_gradients(const Call& call, const AutogradContext& context,
                              const at::Tensor& grad, const variable_list& inputs,
                              const std::optional<at::Tensor>& result) {
   // Any element may tie for an infinite norm, and then takes a share of its gradient.
-  const auto takes_part = [&](size_t i) {
-    return std::isinf(call.ord) || context.needs_input_grad(i);
-  };
+  const bool has_ties = args::check_statistic(call.op, call.ord).is_extreme();
+  const auto takes_part = [&](size_t i) { return has_ties || context.needs_input_grad(i); };
   variable_list wanted, gradients(inputs.size());
   wanted.reserve(inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {

@@ -18,7 +18,7 @@ inline at::Tensor composite_reduce(const at::Tensor& input, std::string_view op,
       return x.square().sum(axes, keepdim).div(2);
     if (checked.statistic.kind == args::Statistic::kSum) return x.sum(axes, keepdim);
     if (checked.statistic.kind == args::Statistic::kMean) return x.mean(axes, keepdim);
-    return at::linalg_vector_norm(x, ord, axes, keepdim);
+    return at::linalg_vector_norm(x, checked.statistic.order, axes, keepdim);
   };
   return compute().to(checked.result_type);
 }

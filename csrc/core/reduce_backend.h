@@ -5,6 +5,7 @@
 
 #include "core/axes.h"
 #include "core/dtype.h"
+#include "core/power_total.h"
 #include "core/reduce_formulas.h"
 #include "core/reducers.h"
 
@@ -90,7 +91,6 @@ class Backend {
   virtual bool sum_differences(const MapProblem& /*terms*/, const AxisProblem& /*layout*/) const {
     return false;
   }
-  // Takes any fold but kPowers.
   virtual void reduce_list(std::span<const Segment> list, const Reduction& reduction,
                            const Result& result) const = 0;
   virtual void map_list(std::span<const Segment> list, const ListMap& map) const = 0;

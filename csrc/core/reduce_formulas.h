@@ -23,6 +23,17 @@ SEQFUSE_INLINE V sign(V x) {
   return x > 0 ? one : (x < 0 ? -one : x);
 }
 
+// On a GPU, a zero dividend would take the slow path of division.
+template <class V>
+SEQFUSE_INLINE V quotient(V x, V y) {
+#ifdef __CUDA_ARCH__
+  const V unless_zero = (x == 0 ? 1 : x) / y;
+  return x == 0 && y == y ? x : unless_zero;
+#else
+  return x / y;
+#endif
+}
+
 // Out of line, or each element of a vector would get its own copy of pow.
 template <class Real>
 #ifdef __CUDACC__
@@ -39,7 +50,7 @@ SEQFUSE_INLINE V evaluate(V x, V y, V g, [[maybe_unused]] Real order) {
   if constexpr (kFormula == Formula::kProduct) {
     return x * g * y;
   } else if constexpr (kFormula == Formula::kUnit) {
-    return y == 0 ? V{} : x / y * g;
+    return y == 0 ? V{} : quotient(x, y) * g;
   } else if constexpr (kFormula == Formula::kSign) {
     return sign(x) * g;
   } else if constexpr (kFormula == Formula::kTie) {
@@ -48,13 +59,8 @@ SEQFUSE_INLINE V evaluate(V x, V y, V g, [[maybe_unused]] Real order) {
     return magnitude(x - y) < V{} + INFINITY ? (x - y) * g : x * g - y * g;
   } else if constexpr (kFormula == Formula::kSquaredDifference) {
     return (x - y) * (x - y);
-  } else if constexpr (std::is_floating_point_v<V>) {
-    return power_slope(x, y, order) * g;
   } else {
-    for (unsigned lane = 0; lane < sizeof(V) / sizeof(Real); ++lane) {
-      x[lane] = power_slope<Real>(x[lane], y[lane], order);
-    }
-    return x * g;
+    return power_slope(x, y, order) * g;
   }
 }
 

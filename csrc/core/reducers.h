@@ -182,43 +182,4 @@ struct WideTotal : NarrowTotal {
 template <class Real>
 using TotalOf = std::conditional_t<std::is_same_v<Real, double>, WideTotal, NarrowTotal>;
 
-// The total of a norm of any order p: the sum of (|x| / lead)^p, where `lead` is the magnitude with
-// the largest power, so no term exceeds 1. Order 0 counts the elements that are not zero.
-struct PowerTotal {
-  double sum = 0, lead = 0;
-
-  template <class Real>
-  SEQFUSE_INLINE void add(const Reduction& how, Real x) {
-    const Real size = magnitude(x), ratio = size / Real(lead);
-    const bool follows = how.order > 0 ? ratio < 1 && ratio >= FLT_MIN  //
-                                       : ratio > 1 && ratio <= FLT_MAX;
-    if (how.order == 0) {
-      sum += x != 0 ? 1 : 0;
-    } else if (follows && !how.is_precise) {
-      sum += std::pow(float(ratio), float(how.order));
-    } else {
-      merge(how, {1, size});
-    }
-  }
-
-  SEQFUSE_INLINE void merge(const Reduction& how, PowerTotal other) {
-    if (other.sum == 0) return;
-    const bool leads = how.order > 0 ? other.lead > lead : other.lead < lead;
-    if (sum == 0 || leads || other.lead != other.lead) {  // NOLINT(misc-redundant-expression)
-      const PowerTotal follower = *this;
-      *this = other;
-      other = follower;
-    }
-    if (other.sum == 0 || other.lead == 0) {
-      sum += other.lead == lead ? other.sum : 0;
-    } else {
-      sum += other.sum * (other.lead == lead ? 1 : std::pow(other.lead / lead, how.order));
-    }
-  }
-
-  SEQFUSE_INLINE double finish(const Reduction& how) const {
-    return how.order == 0 ? sum : lead * std::pow(sum, 1 / how.order);
-  }
-};
-
 }  // namespace seqfuse::reduce

@@ -46,6 +46,14 @@ std::vector<Real> arguments() {
   return values;
 }
 
+template <class Real>
+bool is_close(Real got, long double exact, Real places, Real floor) {
+  const auto want = static_cast<Real>(exact);
+  const Real last_place = std::nextafter(std::abs(want), Real{INFINITY}) - std::abs(want);
+  return std::abs(got - want) <= std::max(places * last_place, floor) || got == want ||
+         (std::isnan(want) && std::isnan(got));
+}
+
 class Simd : public testing::TestWithParam<Isa> {
  protected:
   void SetUp() override {
@@ -61,11 +69,28 @@ class Simd : public testing::TestWithParam<Isa> {
              [&]<Isa isa>() { probe::apply<isa>(function, dtype, y.data(), std::ssize(y)); });
     const Real floor = function == Function::kSigmoid ? Limits::min() : Limits::denorm_min();
     for (size_t i = 0; i < x.size(); ++i) {
-      const auto want = static_cast<Real>(exact(function, x[i]));
-      const Real last_place = std::nextafter(std::abs(want), Limits::infinity()) - std::abs(want);
-      const bool is_close = std::abs(y[i] - want) <= std::max(places * last_place, floor);
-      ASSERT_TRUE(is_close || y[i] == want || (std::isnan(want) && std::isnan(y[i])))
+      ASSERT_TRUE(is_close(y[i], exact(function, x[i]), places, floor))
           << "function " << static_cast<int>(function) << " of " << x[i] << " is " << y[i];
+    }
+  }
+
+  template <class Real>
+  void expect_accurate_powers(Dtype dtype, double order) {
+    using Limits = std::numeric_limits<Real>;
+    std::vector<Real> x = arguments<Real>();
+    std::erase_if(x, [](Real value) { return std::signbit(value); });
+    const auto places = static_cast<Real>(4 + 2 * std::abs(order));
+    for (const Real divisor : {Real{0}, 3 * Limits::denorm_min(), Real{1}, Real(1.9), Real{77},
+                               Limits::max(), Limits::infinity(), Limits::quiet_NaN()}) {
+      std::vector<Real> powers = x, y(x.size(), divisor);
+      with_isa(GetParam(), [&]<Isa isa>() {
+        probe::raise_ratios<isa>(dtype, powers.data(), y.data(), order, std::ssize(x));
+      });
+      for (size_t i = 0; i < x.size(); ++i) {
+        const long double want = std::pow(static_cast<long double>(x[i]) / divisor, order);
+        ASSERT_TRUE(is_close(powers[i], want, places, Limits::denorm_min()))
+            << "(" << x[i] << " / " << divisor << ")^" << order << " is " << powers[i];
+      }
     }
   }
 
@@ -106,6 +131,15 @@ TEST_P(Simd, FunctionsAreAccurate) {
   for (const auto function : {Function::kExp, Function::kSigmoid, Function::kTanh}) {
     expect_accurate<float>(function, Dtype::kFloat32);
     expect_accurate<double>(function, Dtype::kFloat64);
+  }
+}
+
+TEST_P(Simd, PowersAreAccurate) {
+  for (const double size : {1e-9, 0.1, 0.5, 0.9, 1.0, 1.5, 2.0, 2.7, 7.5, 8.0, 9.0, 100.0}) {
+    for (const double order : {size, -size}) {
+      expect_accurate_powers<float>(Dtype::kFloat32, order);
+      expect_accurate_powers<double>(Dtype::kFloat64, order);
+    }
   }
 }
 

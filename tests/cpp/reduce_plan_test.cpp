@@ -25,6 +25,17 @@ TEST(ReducePlan, ChoosesByLayout) {
   EXPECT_EQ(plan_of(1, 1001, 1001).strategy, Strategy::kStrided);
 }
 
+TEST(ReducePlan, LongColumnsFillEveryMultiprocessor) {
+  for (const int multiprocessors : {40, 108, 132}) {
+    for (const int64_t columns : {3, 301, 1024, 5000}) {
+      const Pass pass = plan_of(1, 100'000'000 / columns, columns, Dtype::kFloat16,
+                                {.multiprocessors = multiprocessors})
+                            .pass;
+      EXPECT_GT(pass.blocks() * pass.splits, 3 * multiprocessors / 2) << columns;
+    }
+  }
+}
+
 TEST(ReducePlan, ASmallTensorIsOneClusterWhereThereAreClusters) {
   EXPECT_TRUE(plan_of(1, 1 << 16, 1).pass.is_cluster);
   EXPECT_EQ(plan_of(1, 1 << 16, 1).totals, 0);

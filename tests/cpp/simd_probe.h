@@ -14,6 +14,10 @@ enum class Function : uint8_t { kExp, kSigmoid, kTanh };
 template <Isa isa>
 void apply(Function function, Dtype dtype, void* values, int64_t count);
 
+// x = (x / y)^order, on float or double values.
+template <Isa isa>
+void raise_ratios(Dtype dtype, void* x, const void* y, double order, int64_t count);
+
 // Between a dtype and its accumulator type.
 template <Isa isa>
 void load_all(Dtype dtype, const void* from, void* to, int64_t count);

@@ -28,6 +28,17 @@ void apply<kIsa>(Function function, Dtype dtype, void* values, int64_t count) {
 }
 
 template <>
+void raise_ratios<kIsa>(Dtype dtype, void* x, const void* y, double order, int64_t count) {
+  const auto raise = [&]<class Real>(Real* above) {
+    for (int64_t i = 0; i < count; i += kLanes<Real>) {
+      const auto below = load(static_cast<const Real*>(y) + i, count - i);
+      store(above + i, power_of_ratio(load(above + i, count - i), below, order), count - i);
+    }
+  };
+  dtype == Dtype::kFloat64 ? raise(static_cast<double*>(x)) : raise(static_cast<float*>(x));
+}
+
+template <>
 void load_all<kIsa>(Dtype dtype, const void* from, void* to, int64_t count) {
   with_dtype(dtype, [&]<class T>() { transform<T, Widened<T>>(from, to, count, kIdentity); });
 }

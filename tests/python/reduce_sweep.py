@@ -22,7 +22,8 @@ def sweep():
     for columns in (1001, 1000):
         x = torch.randn(37, columns).half().cuda().requires_grad_()
         norms = seqfuse.sum(seqfuse.vector_norm(x, 3, 0))
-        (seqfuse.mse_loss(x, x[0]) + seqfuse.l2_loss(many) + norms).backward()
+        errors = seqfuse.mse_loss(x, x[0]) + seqfuse.mse_loss(x, x.t().contiguous().t())
+        (errors + seqfuse.l2_loss(many) + seqfuse.vector_norm(many, 3) + norms).backward()
     seqfuse.clip_grad_norm_(many, 1)
     torch.cuda.synchronize()
 

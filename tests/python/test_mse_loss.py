@@ -63,6 +63,19 @@ def test_large_broadcasts(device, own, reduction):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
+@pytest.mark.parametrize(
+    ("shape", "order"),
+    [((301, 1001), (1, 0)), ((3, 70, 33), (0, 2, 1)), ((9, 5, 7, 11), (0, 2, 3, 1))],
+)
+def test_a_transposed_argument(device, shape, order, dtype, reduction):
+    input, target = random_values((2, *shape), dtype, device)
+    transposed = embedded(-target, order)
+    check_mse_loss(input, transposed, reduction)
+    check_mse_loss(transposed, input, reduction)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_many_axes_that_do_not_merge(device, reduction):
     input = random_values((2,) * 18 + (3,), torch.float32, device)
     target = -random_values((2, 1) * 9 + (3,), torch.float32, device)

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.cuda
 )
 def test_each_strategy(strategy, dtype):
     problems, tunings = STRATEGIES[strategy]
+    powers = ["norm 3", "norm -inf"] if strategy == "strided" else []
     for shape, dim in problems:
         # Only elements, or a single run, can be read from any alignment.
         needs_words = strategy in ("rows", "columns") and isinstance(dim, tuple)
@@ -26,7 +27,7 @@ def test_each_strategy(strategy, dtype):
             x = embedded(random_values(shape, dtype, "cuda"), offset=offset)
             for values in tunings:
                 with _plans.forced("reduce", strategy, **values), _plans.recorded() as plans:
-                    for name in ("sum", "norm 2", "norm inf"):
+                    for name in ["sum", "norm 2", "norm inf", *powers]:
                         check_reduction(name, x, dim, backward=False)
                 assert all(f"-> {strategy}" in plan for plan in plans)
 
@@ -56,6 +57,26 @@ def test_each_strategy_redoes_a_doubtful_partial(strategy, scale):
 )
 def test_large_inputs(shape, dim):
     check_reduction("l2_loss", random_values(shape, torch.bfloat16, "cuda"), dim)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize(
+    ("shape", "dim"),
+    [
+        ((200_000, 129), 1),
+        ((601, 50_001), 1),
+        ((25, 1_100_001), 0),
+        ((51, 1500, 433), 1),
+        ((1_500_000, 19), 0),
+        ((900, 700, 49), (0, 2)),
+    ],
+)
+def test_inputs_beyond_the_cache(shape, dim, dtype):
+    x = random_values(shape, dtype, "cuda")
+    check_reduction("norm 2", x, dim, backward=False)
+    check_reduction(
+        "norm 2", embedded(x, gaps=[0] * (len(shape) - 1) + [shape[-1]]), dim, backward=False
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])

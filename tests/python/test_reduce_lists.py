@@ -70,12 +70,13 @@ def test_backward_takes_over_the_gradients_without_copying_them(device):
     assert len({leaf.grad.untyped_storage().data_ptr() for leaf in leaves}) == 1
 
 
-def test_frozen_tensors_count_but_get_no_gradient(device):
+@pytest.mark.parametrize("order", [math.inf, 1e30])
+def test_frozen_tensors_count_but_get_no_gradient(device, order):
     frozen = torch.tensor([4.0, -4], device=device)
     trained = torch.tensor([4.0, 1], device=device, requires_grad=True)
     loss, largest = (
         seqfuse.l2_loss([frozen, trained]),
-        seqfuse.vector_norm([frozen, trained], math.inf),
+        seqfuse.vector_norm([frozen, trained], order),
     )
     assert loss.item() == 24.5
     assert torch.autograd.grad(loss, trained)[0].tolist() == [4, 1]

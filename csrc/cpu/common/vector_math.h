@@ -1,7 +1,9 @@
-// exp, sigmoid and tanh on float and double vectors: within 4 units in the last place, and as
-// the standard library's for infinities and NaN.
+// exp, sigmoid, tanh and powers on float and double vectors: within 4 units in the last place, and
+// as the standard library's for infinities and NaN.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <limits>
 #include <numbers>
 
@@ -99,6 +101,87 @@ SEQFUSE_INLINE V clamp(V x, Lane<V> least, Lane<V> most) {
   return max(splat(least), min(splat(most), x));
 }
 
+// exp(rest) * 2^exponent, for a rest within ±ln(2) / 2.
+template <Vector V>
+SEQFUSE_INLINE V scaled_exp(V rest, V exponent) {
+  return scale(1 + (series<2, kExpTerms<Lane<V>>>(rest) * (rest * rest) + rest), exponent);
+}
+
+template <Vector V>
+SEQFUSE_INLINE V square_root(V x) {
+  SEQFUSE_UNROLL for (int lane = 0; lane < kLanesOf<V>; ++lane) x[lane] = std::sqrt(x[lane]);
+  return x;
+}
+
+// x = significand * 2^exponent, the significand being in [1, 2). For 0, infinity and NaN the
+// exponent is log2(x).
+template <Vector V>
+struct SplitNumber {
+  V significand, exponent;
+};
+
+// For x that is not negative.
+template <Vector V>
+SEQFUSE_INLINE SplitNumber<V> split_number(V x) {
+  using Real = Lane<V>;
+  using F = Format<Real>;
+#ifdef SEQFUSE_AVX512
+  if constexpr (F::kIsFloat) {
+    return {_mm512_getmant_ps(x, _MM_MANT_NORM_1_2, _MM_MANT_SIGN_zero), _mm512_getexp_ps(x)};
+  } else {
+    return {_mm512_getmant_pd(x, _MM_MANT_NORM_1_2, _MM_MANT_SIGN_zero), _mm512_getexp_pd(x)};
+  }
+#else
+  using Limits = std::numeric_limits<Real>;
+  using Bits = Vec<std::make_unsigned_t<IntegerLike<Real>>>;
+  constexpr Real kShifter = 1 / Limits::epsilon();  // whose last place is worth 1
+  const auto is_small = x < Limits::min();
+  const auto bits = bit_cast<Bits>(select(is_small, x * kShifter, x));
+  const V biased = bit_cast<V>((bits >> F::kFractionBits) | bit_cast<Bits>(splat(kShifter)));
+  const V exponent = biased - select(is_small, splat(kShifter + F::kBias + F::kFractionBits),
+                                     splat(kShifter + F::kBias));
+  const Bits fraction = bits & (bit_cast<Bits>(splat(Limits::min())) - 1);
+  return {bit_cast<V>(fraction | bit_cast<Bits>(splat(Real{1}))),
+          select(x == 0, splat(-Limits::infinity()), select(x <= Limits::max(), exponent, x))};
+#endif
+}
+
+// log2((1 + s) / (1 - s)) / s from s², for a quotient within a factor √2 of 1.
+template <int term = 0, Vector V>
+SEQFUSE_INLINE V log2_series(V square) {
+  constexpr auto constant = static_cast<Lane<V>>(2 * std::numbers::log2e / (2 * term + 1));
+  if constexpr (term == (Format<Lane<V>>::kIsFloat ? 4 : 9)) {
+    return splat(constant);
+  } else {
+    return log2_series<term + 1>(square) * square + constant;
+  }
+}
+
+template <Vector V>
+SEQFUSE_INLINE V power_by_logarithm(V x, V y, double order) {
+  using Real = Lane<V>;
+  using F = Format<Real>;
+  constexpr Real kRoot = std::numbers::sqrt2_v<Real>;
+  constexpr Real kLimit = 1.5 * (F::kBias + 1);  // an exponent that gives 0 or infinity
+  const SplitNumber<V> above = split_number(x), below = split_number(y);
+  const auto is_high = above.significand > below.significand * kRoot;
+  const auto is_low = above.significand < below.significand * (1 / kRoot);
+  const V a = select(is_low, above.significand * 2, above.significand);
+  const V b = select(is_high, below.significand * 2, below.significand);
+  // log2 of the power is whole * order + fraction.
+  const V apart = above.exponent - below.exponent, s = (a - b) / (a + b);
+  const V whole = select(is_high, apart + 1, select(is_low, apart - 1, apart));
+  // The order in two parts, the first so short that its product with `whole` is exact.
+  const auto rounded = static_cast<Real>(order);
+  const auto high = bit_cast<Real>(bit_cast<IntegerLike<Real>>(rounded) & ~0xfff);
+  const auto low = static_cast<Real>(order - high);
+  const V fraction = (s * rounded) * log2_series(s * s), logarithm = whole * rounded + fraction;
+  const V exponent = (logarithm + F::kBiasedRounder) - F::kBiasedRounder;
+  const V rest = (whole * high - exponent) + (whole * low + fraction);
+  return scaled_exp(select(abs(logarithm) > kLimit, V{}, rest * std::numbers::ln2_v<Real>),
+                    clamp(exponent, -kLimit, kLimit));
+}
+
 }  // namespace math_detail
 
 template <Vector V>
@@ -106,8 +189,21 @@ SEQFUSE_INLINE V exp(V x) {
   using namespace math_detail;
   using F = Format<Lane<V>>;
   const auto split = split_exp<1, true>(clamp(x, -F::kExpLimit, F::kExpLimit));
-  const V r = split.rest;
-  return scale(1 + (series<2, kExpTerms<Lane<V>>>(r) * (r * r) + r), split.exponent);
+  return scaled_exp(split.rest, split.exponent);
+}
+
+// (x / y)^order, for x and y that are not negative and a finite order that is not 0. The quotient
+// itself may be out of range. The error grows by two last places for each unit of the order.
+template <Vector V>
+SEQFUSE_INLINE V power_of_ratio(V x, V y, double order) {
+  using namespace math_detail;
+  constexpr double kMostHalves = 16;
+  const auto halves = static_cast<int>(std::min(2 * std::abs(order), kMostHalves));
+  if (halves != 2 * std::abs(order)) return power_by_logarithm(x, y, order);
+  if (order < 0) std::swap(x, y);
+  V power = halves % 2 == 0 ? V{} + 1 : square_root(x) / square_root(y);
+  for (int factors = halves / 2; factors > 0; --factors) power *= x / y;
+  return power;
 }
 
 // The `Math` of csrc/core, for results that will be rounded to T. For the 16-bit types it is

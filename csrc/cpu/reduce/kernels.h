@@ -9,6 +9,8 @@ namespace seqfuse::cpu::reduce {
 
 using namespace seqfuse::reduce;  // NOLINT(google-build-using-namespace)
 
+constexpr int64_t kPiece = 1 << 15;  // elements: worth a thread, and within its cache
+
 template <Isa isa>
 void reduce_axes(const AxisProblem& problem);
 template <Isa isa>
@@ -19,5 +21,11 @@ template <Isa isa>
 void reduce_list(std::span<const Segment> list, const Reduction& reduction, const Result& result);
 template <Isa isa>
 void map_list(std::span<const Segment> list, const ListMap& map);
+
+// What reduce_axes and reduce_list leave to the kernel of Fold::kPowers.
+template <Isa isa>
+void reduce_powers(const AxisProblem& problem);
+template <Isa isa>
+void add_powers(const Reduction& how, const Segment& segment, PowerTotal& total);
 
 }  // namespace seqfuse::cpu::reduce

@@ -1,5 +1,7 @@
 // Reduces or maps a list of dense tensors, cut into pieces as if they lay end to end.
 #include "cpu/common/memory.h"
+#include "cpu/reduce/formulas.h"
+#include "cpu/reduce/results.h"
 #include "cpu/reduce/runs.h"
 
 namespace seqfuse::cpu::reduce {
@@ -14,7 +16,7 @@ class Pieces {
 
   int64_t count() const { return ceil_div(starts_.back(), kPiece); }
 
-  // Calls `body(input, output, count)` for each tensor's part of a piece.
+  // Calls `body(segment)` for each tensor's part of a piece.
   template <class Body>
   void for_each_part(int64_t piece, const Body& body) const {
     const int64_t first = piece * kPiece, last = std::min(first + kPiece, starts_.back());
@@ -22,11 +24,10 @@ class Pieces {
          starts_[i] < last; ++i) {
       const int64_t skipped = std::max<int64_t>(first - starts_[i], 0);
       const int64_t count = std::min(last, starts_[i + 1]) - starts_[i] - skipped;
-      with_dtype(list_[i].dtype, [&]<class T>() {
-        T* output = static_cast<T*>(list_[i].output);
-        body(static_cast<const T*>(list_[i].input) + skipped,
-             output == nullptr ? nullptr : output + skipped, count);
-      });
+      const auto [input, output, whole, dtype] = list_[i];
+      const int64_t bytes = skipped * size_of(dtype);
+      body(Segment{static_cast<const char*>(input) + bytes,
+                   output == nullptr ? nullptr : static_cast<char*>(output) + bytes, count, dtype});
     }
   }
 
@@ -34,6 +35,14 @@ class Pieces {
   std::span<const Segment> list_;
   std::vector<int64_t> starts_;
 };
+
+void add_tuned(const Reduction& how, const Segment& segment, WideTotal& total) {
+  with_dtype(segment.dtype, [&]<class T>() {
+    with_reducer(how.fold, [&]<class Reducer>(Reducer) {
+      add_run<Reducer>(how, static_cast<const T*>(segment.input), segment.count, total);
+    });
+  });
+}
 
 double value_of(const Number& number) {
   if (number.data == nullptr) return 1;
@@ -46,9 +55,7 @@ template <Formula kFormula, class T>
 void map_run(const T* input, T* output, int64_t count, const Weights& weights, double order) {
   using Real = Widened<T>;
   const auto y = splat(weights.narrow_y<Real>(kFormula)), g = splat(static_cast<Real>(weights.g));
-  const auto apply = [&](Vec<Real> x) {
-    return evaluate<kFormula>(x, y, g, static_cast<Real>(order));
-  };
+  const auto apply = [&](Vec<Real> x) { return evaluate_lanes<kFormula>(x, y, g, order); };
   int64_t i = 0;
   for (; i + kLanes<Real> <= count; i += kLanes<Real>) {
     prefetch(input + i, kBytesAhead);
@@ -63,13 +70,12 @@ template <>
 void reduce_list<kIsa>(std::span<const Segment> list, const Reduction& reduction,
                        const Result& result) {
   const Pieces pieces(list);
-  reduce_pieces(reduction, result, pieces.count(), [&](int64_t piece, WideTotal& total) {
-    pieces.for_each_part(piece, [&](const auto* input, auto* /*output*/, int64_t count) {
-      with_reducer(reduction.fold, [&]<class Reducer>(Reducer) {
-        add_run<Reducer>(reduction, input, count, total);
-      });
+  const auto reduce = [&]<class Total>(void (*add)(const Reduction&, const Segment&, Total&)) {
+    reduce_pieces<Total>(reduction, result, pieces.count(), [&](int64_t piece, Total& total) {
+      pieces.for_each_part(piece, [&](const Segment& part) { add(reduction, part, total); });
     });
-  });
+  };
+  reduction.fold == Fold::kPowers ? reduce(add_powers<kIsa>) : reduce(add_tuned);
 }
 
 template <>
@@ -81,9 +87,13 @@ void map_list<kIsa>(std::span<const Segment> list, const ListMap& map) {
     advise_huge_pages(segment.output, segment.count * size_of(segment.dtype));
   }
   const Pieces pieces(list);
-  const auto map_part = [&](const auto* input, auto* output, int64_t count) {
-    with_formula<false>(map.formula, [&](auto formula) {
-      map_run<decltype(formula)::value>(input, output, count, weights, map.order);
+  const auto map_part = [&](const Segment& part) {
+    with_dtype(part.dtype, [&]<class T>() {
+      with_formula<false>(map.formula, [&](auto formula) {
+        map_run<decltype(formula)::value>(static_cast<const T*>(part.input),
+                                          static_cast<T*>(part.output), part.count, weights,
+                                          map.order);
+      });
     });
   };
   parallel_for(0, pieces.count(), 1, [&](int64_t first, int64_t last) {

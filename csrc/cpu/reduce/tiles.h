@@ -4,38 +4,13 @@
 #pragma once
 
 #include "cpu/reduce/runs.h"
+#include "cpu/reduce/tiling.h"
 
 namespace seqfuse::cpu::reduce {
 inline namespace SEQFUSE_ISA {
 
 constexpr int64_t kStrip = 1024;  // the most results of one tile
 constexpr int kRowsAtOnce = 8;    // more would collide in the cache at strides of a power of two
-
-// `count` results from `first` on, over a range of the reduced index.
-struct Tile {
-  int64_t first, count;
-  int64_t first_step, last_step;
-};
-
-struct Job {
-  const AxisProblem& problem;
-  Indexer kept, steps;
-
-  template <class T>
-  const T* at(int64_t offset) const {
-    return static_cast<const T*>(problem.input) + offset;
-  }
-
-  // Calls `body(offset, size)` for the tile's steps, in runs along the fastest reduced axis.
-  template <class Body>
-  SEQFUSE_INLINE void for_each_run(const Tile& tile, int64_t longest, const Body& body) const {
-    for (int64_t step = tile.first_step, size = 0; step < tile.last_step; step += size) {
-      const Location where = steps.locate(step);
-      size = std::min({steps.levels[0].size - where.position, tile.last_step - step, longest});
-      body(where.offset, size);
-    }
-  }
-};
 
 // A tile's totals. All that is not huge or tiny stays in an array of its own, to be vectorised.
 class Totals {
@@ -80,30 +55,36 @@ class Totals {
   std::vector<WideTotal> extremes_;
 };
 
+template <class T>
+void gather(const T* from, int64_t stride, int64_t count, T* to) {
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < count; ++i) to[i] = from[i * stride];
+}
+
 // The tile lies along the fastest kept axis.
 template <class Reducer, class T>
 void add_rows(const Job& job, const Tile& tile, Totals& totals) {
   using Real = Widened<T>;
-  const bool has_partials = is_accurate<Reducer, Real>(job.problem.reduction);
+  Adder<Reducer, T> adder(job.problem.reduction);
   const int64_t along = job.problem.reduced[0].stride, across = job.problem.kept[0].stride;
   const T* first = job.at<T>(job.kept.offset(tile.first));
   T buffer[kBlock<Real>];
   job.for_each_run(tile, along == 1 ? INT64_MAX : kBlock<Real>, [&](int64_t offset, int64_t size) {
-    const auto add_each = [&](int64_t i, const T* from, int64_t count) {
-      totals.set(i, with_each<Reducer>(totals.get(i), from, count));
+    const auto add_each_to = [&](int64_t i) {
+      return [&totals, i](const double* from, int64_t count) {
+        totals.set(i, with_each<Reducer>(totals.get(i), from, count));
+      };
     };
     const T* row = first + offset;
     if (along == 1 && size <= kBlock<Real>) {  // a loop of its own, as rows may be very short
       for (int64_t i = 0; i < tile.count; ++i, row += across) {
-        if (!keeps<Reducer>(has_partials, partial_of<Reducer>(row, size), totals.medium[i]))
-          add_each(i, row, size);
+        adder.add_block(row, size, totals.medium[i], add_each_to(i));
       }
       return;
     }
     for (int64_t i = 0; i < tile.count; ++i, row += across) {
       if (along != 1) gather(row, along, size, buffer);
-      add_run<Reducer>(has_partials, along == 1 ? row : buffer, size, totals.medium[i],
-                       [&](const T* from, int64_t count) { add_each(i, from, count); });
+      adder.add_run(along == 1 ? row : buffer, size, totals.medium[i], add_each_to(i));
     }
   });
 }
@@ -115,14 +96,28 @@ struct Matrix {
   int64_t count, width, stride;
 };
 
+template <class Reducer>
+SEQFUSE_INLINE void join_into(double* totals, Vec<double> partials) {
+  store(totals, Reducer::join(load(totals), partials));
+}
+
+// Adds rows whose partials are in doubt to the totals from `first` on.
 template <class Reducer, class T>
-[[gnu::noinline]] void add_singly(const T* rows, int64_t count, int64_t width, int64_t stride,
-                                  int64_t first, Totals& totals) {
-  for (int64_t c = 0; c < width; ++c) {
-    WideTotal total = totals.get(first + c);
-    TotalOf<Widened<T>>& own = total;
-    for (int64_t r = 0; r < count; ++r) own.template add<Reducer>(load_one(rows + r * stride + c));
-    totals.set(first + c, total);
+[[gnu::noinline]] void add_doubtful(const T* rows, int64_t count, int64_t width, int64_t stride,
+                                    int64_t first, Totals& totals) {
+  if constexpr (std::is_same_v<T, double>) {
+    for (int64_t c = 0; c < width; ++c) {
+      WideTotal total = totals.get(first + c);
+      for (int64_t r = 0; r < count; ++r) total.add<Reducer>(rows[r * stride + c]);
+      totals.set(first + c, total);
+    }
+  } else {
+    for (int64_t c = 0; c < width; c += kLanes<float>) {
+      WidenedPartials<Reducer> partials;
+      for (int64_t r = 0; r < count; ++r) partials.add(load(rows + r * stride + c, width - c));
+      join_into<Reducer>(totals.medium + first + c, partials.lower);
+      join_into<Reducer>(totals.medium + first + c + kLanes<double>, partials.upper);
+    }
   }
 }
 
@@ -131,7 +126,7 @@ template <class Reducer, int kVectors, class T>
 SEQFUSE_INLINE void add_vectors(bool has_partials, Matrix<T> rows, int64_t bytes_ahead,
                                 int64_t first, Totals& totals) {
   using Real = Widened<T>;
-  constexpr int kStep = kLanes<Real>, kWide = kLanes<double>;
+  constexpr int kStep = kLanes<Real>;
   constexpr bool kMayUnderflow = Reducer::kFold == Fold::kSquares;
   Vec<Real> partials[kVectors] = {};
   IntVec<Real> bits[kVectors] = {};  // tell a partial of zeros from one that underflowed
@@ -153,16 +148,17 @@ SEQFUSE_INLINE void add_vectors(bool has_partials, Matrix<T> rows, int64_t bytes
     doubts = Reducer::template trusts<Real>(partials[v]) ? doubts : doubts | doubt;
   }
   if (!has_partials || (!std::is_same_v<T, Float16> && any_lane(doubts))) {
-    return add_singly<Reducer>(rows.first, rows.count, rows.width, rows.stride, first, totals);
+    return add_doubtful<Reducer>(rows.first, rows.count, rows.width, rows.stride, first, totals);
   }
-  const auto keep = [&](double* to, auto part) {
-    store(to, Reducer::join(load(to), convert<double>(part)));
-  };
   SEQFUSE_UNROLL
   for (int v = 0; v < kVectors; ++v) {
     double* to = totals.medium + first + v * kStep;
-    keep(to, slice<0, kWide>(partials[v]));
-    if constexpr (kStep > kWide) keep(to + kWide, slice<kWide, kWide>(partials[v]));
+    if constexpr (std::is_same_v<Real, double>) {
+      join_into<Reducer>(to, partials[v]);
+    } else {
+      join_into<Reducer>(to, as_doubles<0>(partials[v]));
+      join_into<Reducer>(to + kLanes<double>, as_doubles<1>(partials[v]));
+    }
   }
 }
 

@@ -3,6 +3,7 @@
 //
 // Rows need not be whole words. The rows of one lane are all aligned alike, so each element of its
 // words always falls in the same column, and only its totals are shifted, once.
+#include "cuda/common/ptx_lines.cuh"
 #include "cuda/reduce/walk.cuh"
 #include "cuda/reduce/words.cuh"
 
@@ -83,9 +84,13 @@ __global__ void __launch_bounds__(kThreads, 4)
     walk.for_each_batch<kBatch>(walk.step_count, [&](const Location(&steps)[kBatch], int count,
                                                      int64_t /*index*/) {
       const auto at = [&](int i) { return reinterpret_cast<const char*>(base + steps[i].offset); };
-      Word<T> words[kBatch];
-      if (!columns.is_ragged ||
-          (at(0) >= input.begin && at(kBatch - 1) + kWordBytes <= input.end)) {
+      Word<T> words[kBatch] = {};
+      const bool is_inside =
+          !columns.is_ragged || (at(0) >= input.begin && at(kBatch - 1) + kWordBytes <= input.end);
+      if (is_inside && columns.reads_lines) {
+        for (int i = 0; i < kBatch; ++i)
+          load_with_lines_if<kWordBytes, /*kOnce=*/true>(i < count, words[i].words, at(i));
+      } else if (is_inside) {
         for (int i = 0; i < kBatch; ++i)
           words[i] = Word<T>::load(i < count, base + steps[i].offset);
       } else {

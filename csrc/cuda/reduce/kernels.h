@@ -72,7 +72,7 @@ struct ListTable {
   }
 };
 
-// A block leaves one WideTotal.
+// A block leaves one WideTotal, or one PowerTotal.
 void reduce_list(const ListTable& table, const Sink& sink, cudaStream_t stream);
 void map_list(const ListTable& table, const ListMap& map, cudaStream_t stream);
 

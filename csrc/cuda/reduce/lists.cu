@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "core/integer.h"
+#include "cuda/reduce/powers.cuh"
 #include "cuda/reduce/words.cuh"
 
 namespace seqfuse::cuda::reduce {
@@ -84,11 +85,11 @@ __device__ __forceinline__ void for_each_chunk(const List& list, int block, Body
   }
 }
 
-template <class List>
+template <class List, class Total>
 __global__ void __launch_bounds__(kThreads, 4)
     reduce_list_kernel(const __grid_constant__ Sink sink, const __grid_constant__ List list) {
   begin_pass(sink);
-  WideTotal total;
+  Total total;
   for_each_chunk(list, blockIdx.x, [&](auto zero, const ListEntry& entry, int64_t index) {
     using T = decltype(zero);
     const auto* input = static_cast<const T*>(entry.input);
@@ -97,10 +98,19 @@ __global__ void __launch_bounds__(kThreads, 4)
     for (int i = 0; i < kBatch; ++i)
       words[i] = Word<T>::load(chunk.has_word(i), input + chunk.word(i));
     const T loose = chunk.has_loose ? input[chunk.loose] : zero;
-    if (chunk.has_word(0)) add_loads(sink.reduction, total, words);
-    if (!chunk.has_loose) return;
-    with_reducer(sink.reduction.fold,
-                 [&](auto reducer) { total.add<decltype(reducer)>(Accumulator<T>(loose)); });
+    if constexpr (kIsPower<Total>) {
+      const int count = ceil_div(chunk.words_left, kWarpSize) * kWidth<T>;
+      const auto element = [&](int i) { return words[i / kWidth<T>].get(i % kWidth<T>); };
+      if (chunk.has_word(0))
+        add_powers<T, kBatch * kWidth<T>>(sink.reduction, total, count, element);
+      if (chunk.has_loose) total = with_element(sink.reduction, total, Accumulator<T>(loose));
+    } else {
+      if (chunk.has_word(0)) add_loads(sink.reduction, total, words);
+      if (!chunk.has_loose) return;
+      with_reducer(sink.reduction.fold, [&](auto reducer) {
+        total.template add<decltype(reducer)>(Accumulator<T>(loose));
+      });
+    }
   });
   conclude_block(sink, total);
 }
@@ -138,11 +148,11 @@ __device__ __forceinline__ void map_chunk(const ListEntry& entry, int64_t index,
     const auto apply = [&](Real x) { return evaluate<decltype(formula)::value>(x, y, g, order); };
     // The words move up in their registers, so that the loop need not be unrolled.
 #pragma unroll 1
-    for (int i = 0; i < kBatch; ++i) {
+    for (int i = 0; i < kBatch && chunk.has_word(i); ++i) {
       Real mapped[kWidth<T>];
 #pragma unroll
       for (int e = 0; e < kWidth<T>; ++e) mapped[e] = apply(words[0].get(e));
-      Word<T>::round(mapped).store(chunk.has_word(i), output + chunk.word(i));
+      Word<T>::round(mapped).store(true, output + chunk.word(i));
       for (int next = 1; next < kBatch; ++next) words[next - 1] = words[next];
     }
     if (chunk.has_loose) output[chunk.loose] = T(apply(loose));
@@ -166,7 +176,9 @@ __global__ void __launch_bounds__(kThreads, 4)
 
 void reduce_list(const ListTable& table, const Sink& sink, cudaStream_t stream) {
   with_list(table, [&]<class List>(const List& list) {
-    launch_dependent(reduce_list_kernel<List>, {table.blocks(), kThreads, 0, stream}, sink, list);
+    const auto kernel = sink.reduction.fold == Fold::kPowers ? reduce_list_kernel<List, PowerTotal>
+                                                             : reduce_list_kernel<List, WideTotal>;
+    launch_dependent(kernel, {table.blocks(), kThreads, 0, stream}, sink, list);
   });
 }
 

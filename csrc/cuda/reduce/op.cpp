@@ -47,10 +47,23 @@ void reduce_to_many(const AxisProblem& problem, const Plan& plan, TotalKind kind
   if (plan.totals > 0) merge_totals(kind, plan.merge, sink, stream());
 }
 
-int elementwise_blocks(int64_t count, Dtype dtype, int per_multiprocessor) {
-  const int64_t groups = ceil_div(count * (dtype == Dtype::kFloat64 ? 8 : 4), kElementwiseBytes);
-  const int64_t most = device_limits().multiprocessors * per_multiprocessor;
-  return static_cast<int>(std::min(groups, plan_overrides("reduce").value_or("blocks", most)));
+int64_t elementwise_tiles(int64_t count, Dtype dtype) {
+  return ceil_div(count * (dtype == Dtype::kFloat64 ? 8 : 4), kElementwiseBytes);
+}
+
+int elementwise_blocks(int64_t tiles, int64_t most) {
+  return static_cast<int>(
+      grid_size(std::min(tiles, plan_overrides("reduce").value_or("blocks", most))));
+}
+
+// Memory is busiest if each block of a large map reads about 16 KB.
+int map_blocks(const MapProblem& problem) {
+  const int64_t tiles = elementwise_tiles(problem.count, problem.x.dtype);
+  const int64_t elements =
+      problem.count + problem.y.axes.last_offset() + problem.g.axes.last_offset();
+  return elementwise_blocks(
+      tiles, std::max<int64_t>(device_limits().multiprocessors * 32,
+                               ceil_div(elements * seqfuse::size_of(problem.x.dtype), 16 * 1024)));
 }
 
 // A list as the kernels read it, cut into at most `most_blocks` blocks.
@@ -99,20 +112,21 @@ class CudaBackend final : public Backend {
   }
 
   void reduce_differences(const DifferenceProblem& problem) const override {
-    const int blocks = elementwise_blocks(problem.count, problem.x.dtype, 4);
+    const int blocks = elementwise_blocks(elementwise_tiles(problem.count, problem.x.dtype),
+                                          int64_t{device_limits().multiprocessors} * 4);
     reduce_to_one(
         problem.reduction, problem.result, total_kind(problem.reduction, problem.x.dtype), blocks,
         [&](const Sink& sink) { reduce::reduce_differences(problem, blocks, sink, stream()); });
   }
 
   void map(const MapProblem& problem) const override {
-    reduce::map(problem, elementwise_blocks(problem.count, problem.x.dtype, 32), stream());
+    reduce::map(problem, map_blocks(problem), stream());
   }
 
   void reduce_list(std::span<const Segment> list, const Reduction& reduction,
                    const Result& result) const override {
     const DeviceList device(list, device_limits().multiprocessors * 4);
-    reduce_to_one(reduction, result, TotalKind::kWide, device.table.blocks(),
+    reduce_to_one(reduction, result, total_kind(reduction, Dtype::kFloat64), device.table.blocks(),
                   [&](const Sink& sink) { reduce::reduce_list(device.table, sink, stream()); });
   }
 

@@ -27,6 +27,15 @@ unsigned grid_size(int64_t blocks) {
   return static_cast<unsigned>(blocks);
 }
 
+Tuning Tuning::forced(const PlanOverrides& overrides) {
+  const auto value = [&](std::string_view name) {
+    return overrides.values.contains(name) ? std::optional(overrides.value_or(name, 0))
+                                           : std::nullopt;
+  };
+  return {value("slots"),    value("lanes"), value("splits"), value("tile"), value("cluster"),
+          value("adjacent"), value("pairs"), value("many"),   value("once")};
+}
+
 int64_t Pass::blocks() const { return ceil_div(slots.count(), slots_per_block); }
 
 Pass PassPlanner::along_steps(const Axes& slots, const Axes& steps) const {
@@ -49,13 +58,18 @@ Pass PassPlanner::along_steps(const Axes& slots, const Axes& steps) const {
     if (count * pass.lanes > (has_much ? 8 * full : full / 2)) break;
     pass.lanes *= 2;
   }
-  pass.lanes = std::max(ceil_power(overrides_.value_or("lanes", pass.lanes), kernel_.most_threads),
+  const auto is_crowded = [&] {
+    return count * pass.lanes > (pass.lanes > kThreads ? full / 2 : full * 7 / 8);
+  };
+  while (kernel_.is_cached && pass.lanes > 8 && (pass.lanes == kMostThreads || is_crowded()))
+    pass.lanes /= 2;
+  pass.lanes = std::max(ceil_power(tuning_.lanes.value_or(pass.lanes), kernel_.most_threads),
                         kernel_.fewest_lanes);
 
   const bool suits_cluster = is_long && count * kClusterBlocks <= 2 * limits_.multiprocessors &&
                              batches <= kClusterBlocks * kThreads;
   if (kernel_.may_cluster && limits_.architecture >= 90 &&
-      overrides_.value_or("cluster", suits_cluster) != 0) {
+      tuning_.cluster.value_or(suits_cluster) != 0) {
     pass.is_cluster = true;
     pass.lanes = 2 * batches > kClusterBlocks * kThreads ? kThreads : kThreads / 2;
     pass.splits = kClusterBlocks;
@@ -82,16 +96,17 @@ Pass PassPlanner::across_slots(const Axes& slots, const Axes& steps) const {
     const int fewest_batches = is_large && ceil_div(count, width) >= wanted / 16 ? 8 : 1;
     if (batches <= kThreads / width * fewest_batches) break;
   }
-  width = ceil_power(overrides_.value_or("slots", width), kThreads);
+  width = ceil_power(tuning_.slots.value_or(width), kThreads);
   pass.slots_per_block = static_cast<int>(ceil_div(count, ceil_div(count, width)));
   // A short run of slots stays whole, and alone if it has rows enough: the lanes' rows then adjoin.
   if (const int64_t run = slots[0].size; is_large && run <= width && slots.rank() > 1) {
     const int64_t lanes = ceil_div(batches, 4);
     pass.slots_per_block = static_cast<int>(run * std::max<int64_t>(kThreads / (run * lanes), 1));
   }
-  pass.lanes = static_cast<int>(std::clamp<int64_t>(overrides_.value_or("lanes", batches), 1,
+  pass.lanes = static_cast<int>(std::clamp<int64_t>(tuning_.lanes.value_or(batches), 1,
                                                     kernel_.most_threads / pass.slots_per_block));
-  const bool are_few = 2 * pass.blocks() < int64_t{limits_.multiprocessors} * kernel_.resident;
+  const int resident = kernel_.is_cached ? std::min(kernel_.resident, 3) : kernel_.resident;
+  const bool are_few = 2 * pass.blocks() < int64_t{limits_.multiprocessors} * resident;
   pass.splits =
       splits(pass, kernel_.may_split && are_few && batches > 3 * pass.lanes, is_large ? 4 : 1);
   return pass;
@@ -100,37 +115,13 @@ Pass PassPlanner::across_slots(const Axes& slots, const Axes& steps) const {
 Pass PassPlanner::nearest(const Axes& slots, const Axes& steps) const {
   const auto distance = [](Axis axis) { return axis.size < 2 ? INT64_MAX : axis.stride; };
   const bool is_along = slots.count() == 1 || distance(steps[0]) < distance(slots[0]);
-  return overrides_.value_or("adjacent", is_along) != 0 ? along_steps(slots, steps)
-                                                        : across_slots(slots, steps);
-}
-
-// A multiprocessor can draw only a tenth more than its share, so the busiest one sets the pace.
-double PassPlanner::pace(const Pass& pass, int64_t splits) const {
-  const int64_t blocks = pass.blocks() * splits,
-                busiest = ceil_div(blocks, limits_.multiprocessors);
-  const auto ratio = [](int64_t a, int64_t b) {
-    return static_cast<double>(a) / static_cast<double>(b);
-  };
-  const double balance = ratio(blocks, busiest * limits_.multiprocessors);
-  constexpr double kByBlocks[] = {0.7, 0.93, 1, 0.99, 0.5};  // of that one; a fifth has to wait
-  // A second pass costs 1 µs, and the writing and reading of the totals.
-  const double merged = splits > 1 ? 0.96 / (1 + ratio(8 * splits, pass.steps.count())) : 1;
-  return std::min(1.1 * balance, 1.0) * kByBlocks[std::min<int64_t>(busiest, 5) - 1] * merged;
-}
-
-int PassPlanner::even_splits(const Pass& pass) const {
-  int64_t best = 1;
-  for (int64_t each = 1; each <= kernel_.resident; ++each) {
-    const int64_t splits = std::max<int64_t>(each * limits_.multiprocessors / pass.blocks(), 1);
-    if (pace(pass, splits) > pace(pass, best)) best = splits;
-  }
-  return allowed_splits(pass, best);
+  return tuning_.adjacent.value_or(is_along) != 0 ? along_steps(slots, steps)
+                                                  : across_slots(slots, steps);
 }
 
 int PassPlanner::allowed_splits(const Pass& pass, int64_t wanted) const {
-  return static_cast<int>(
-      std::clamp<int64_t>(overrides_.value_or("splits", wanted), 1,
-                          std::min<int64_t>(batches_of_lane(pass), kMostSplits)));
+  return static_cast<int>(std::clamp<int64_t>(
+      tuning_.splits.value_or(wanted), 1, std::min<int64_t>(batches_of_lane(pass), kMostSplits)));
 }
 
 int64_t PassPlanner::batches_of_lane(const Pass& pass) const {
@@ -151,7 +142,7 @@ int PassPlanner::splits(const Pass& pass, bool is_long, int fewest_batches) cons
 }
 
 Pass plan_merge(const Axes& slots, const Axes& steps, const DeviceLimits& limits) {
-  const PlanOverrides none;
+  const Tuning none;
   const PassPlanner planner(limits, none,
                             {.batch = kBatch,
                              .step_bytes = 8,

@@ -1,6 +1,8 @@
 // How the threads of a launch share a set of reductions.
 #pragma once
 
+#include <optional>
+
 #include "core/plan_overrides.h"
 #include "core/reduce_backend.h"
 #include "cuda/common/device_limits.h"
@@ -27,6 +29,14 @@ struct Pass {
   int64_t blocks() const;
 };
 
+// Values that take the place of a planner's own: forced ones, or those of a candidate.
+struct Tuning {
+  std::optional<int64_t> slots = {}, lanes = {}, splits = {}, tile = {};
+  std::optional<int64_t> cluster = {}, adjacent = {}, pairs = {}, many = {}, once = {};  // 0 or 1
+
+  static Tuning forced(const PlanOverrides& overrides);
+};
+
 // What a planner needs to know of a kernel.
 struct PassKernel {
   int batch;       // the steps that a thread takes at once
@@ -37,12 +47,13 @@ struct PassKernel {
   int fewest_lanes = 1;
   int fewest_batches = 1;  // that pay for a thread, if there are threads enough
   bool may_split = true, may_cluster = false;
+  bool is_cached = false;  // then a second wave or pass costs more than idle threads do
 };
 
 class PassPlanner {
  public:
-  PassPlanner(const DeviceLimits& limits, const PlanOverrides& overrides, const PassKernel& kernel)
-      : limits_(limits), overrides_(overrides), kernel_(kernel) {}
+  PassPlanner(const DeviceLimits& limits, const Tuning& tuning, const PassKernel& kernel)
+      : limits_(limits), tuning_(tuning), kernel_(kernel) {}
 
   // Neighbouring threads take neighbouring steps.
   Pass along_steps(const Axes& slots, const Axes& steps) const;
@@ -50,18 +61,16 @@ class PassPlanner {
   Pass across_slots(const Axes& slots, const Axes& steps) const;
   // Whichever of the two reads elements that lie closer together.
   Pass nearest(const Axes& slots, const Axes& steps) const;
-  // For blocks that are slow to start and to end: the splits that give the best `pace`.
-  int even_splits(const Pass& pass) const;
-  // An estimate of the share of memory's speed that such blocks reach.
-  double pace(const Pass& pass, int64_t splits) const;
+  // The splits that are asked for, or else `wanted`, as far as there are steps for them.
+  int allowed_splits(const Pass& pass, int64_t wanted) const;
 
  private:
   int64_t batches_of_lane(const Pass& pass) const;
-  int allowed_splits(const Pass& pass, int64_t wanted) const;
+
   int splits(const Pass& pass, bool is_long, int fewest_batches) const;
 
   const DeviceLimits& limits_;
-  const PlanOverrides& overrides_;
+  const Tuning& tuning_;
   PassKernel kernel_;
 };
 

@@ -20,7 +20,7 @@ enum class Strategy : uint8_t {
   kColumns,  // rows of 16-bit elements: a slot is one word of results, and a step one row
   kStrided,  // any layout: a slot is one result, and a step a comb of kTeeth elements
   kSlabs,    // a dense (A, R, C) with a small R·C, staged through shared memory
-  kThin,     // one short reduced axis
+  kThin,     // few elements to each result
   kBands,    // narrow, dense rows, staged through shared memory: a slot is one result
 };
 
@@ -39,6 +39,7 @@ struct Columns {
   int per_block;
   unsigned blocks_per_run;
   bool is_ragged;  // rows are not whole words, so a block has a word more than its results fill
+  bool reads_lines;
 };
 
 // The elements of one strided step, evenly spaced along the fastest or the slowest reduced axis.
@@ -50,8 +51,15 @@ struct Comb {
   int teeth;
   bool is_on_slowest;
   bool has_pairs;    // a slot is two neighbouring results, whose 16-bit elements are loaded as one
-  bool reads_lines;  // the input is dense, so memory is asked for more than one load needs
+  bool reads_lines;  // memory is asked for more than one load needs, since the input is dense
+  bool reads_once;   // and L1 does not keep them
 };
+
+// The strided kernel's blocks on a multiprocessor, as its registers allow.
+constexpr int resident_strided(int element_bytes, bool has_pairs_or_powers) {
+  if (element_bytes == 8) return 3;
+  return has_pairs_or_powers ? 4 : 6;
+}
 
 struct Plan {
   Strategy strategy;

@@ -6,11 +6,6 @@
 #include "core/integer.h"
 
 namespace seqfuse::cuda::reduce {
-namespace {
-
-constexpr int kBandBytes = 20 * 1024;  // two fit a block's shared memory
-
-}  // namespace
 
 Matrices Strategies::matrices() const {
   if (kept_.stride == 1) return {problem_.kept, problem_.reduced, 1};
@@ -27,6 +22,11 @@ bool Strategies::are_words(int64_t run, const Axes& others, const Axes& more, in
 
 bool Strategies::are_words(const Matrices& matrices) const {
   return are_words(matrices.run(), matrices.kept.without_fastest(), matrices.rows, width_);
+}
+
+bool Strategies::is_dense() const {
+  const Axes &kept = problem_.kept, &reduced = problem_.reduced;
+  return 4 * kept.count() * reduced.count() > 3 * (kept.last_offset() + reduced.last_offset());
 }
 
 bool Strategies::fits_columns(const Matrices& matrices) const {
@@ -58,21 +58,23 @@ Plan Strategies::with_merge(Plan plan, int64_t folded) const {
 
 Plan Strategies::strided(const Matrices& matrices) const {
   const auto& [kept, reduced, folded] = matrices;
-  const bool has_pairs = bytes_ == 2 && kept[0].stride == 1 &&
+  const bool has_powers = problem_.reduction.fold == Fold::kPowers;
+  const bool has_pairs = bytes_ == 2 && !has_powers && kept[0].stride == 1 &&
                          are_words(kept[0].size, kept.without_fastest(), reduced, 2) &&
-                         overrides_.value_or("pairs", input_bytes() > 1 << 20) != 0;
-  const int resident = bytes_ == 8 ? 3 : (has_pairs ? 5 : 6);  // as its registers allow
+                         tuning_.pairs.value_or(input_bytes() > kFewBytes) != 0;
   const int load_bytes = has_pairs ? 4 : bytes_;
   const Axes slots = has_pairs ? kept.with(0, {kept[0].size / 2, 2}) : kept;
-  const PassPlanner planner(limits_, overrides_,
-                            {.batch = 1,
-                             .step_bytes = kTeeth * load_bytes,
-                             .slot_bytes = load_bytes,
-                             .resident = resident});
   const int slowest = std::max(reduced.rank() - 1, 0);
   const int axis = reduced[0].size < std::min<int64_t>(kTeeth, reduced[slowest].size) ? slowest : 0;
   const Axis combed = reduced[axis];
   const int64_t spacing = ceil_div(combed.size, kTeeth);
+  const PassPlanner planner(limits_, tuning_,
+                            {.batch = 1,
+                             .step_bytes = kTeeth * load_bytes,
+                             .slot_bytes = load_bytes,
+                             .resident = resident_strided(bytes_, has_pairs || has_powers),
+                             .fewest_batches = has_powers && spacing >= 16 ? 2 : 1,
+                             .is_cached = !is_streamed()});
   Plan plan{Strategy::kStrided,
             planner.nearest(slots, reduced.with(axis, {spacing, combed.stride}))};
   plan.comb = {
@@ -81,7 +83,9 @@ Plan Strategies::strided(const Matrices& matrices) const {
       .teeth = static_cast<int>(combed.size / spacing),
       .is_on_slowest = axis != 0,
       .has_pairs = has_pairs,
-      .reads_lines = kept.count() * reduced.count() > kept.last_offset() + reduced.last_offset()};
+      .reads_lines = is_dense(),
+      .reads_once = tuning_.once.value_or(is_streamed() && bytes_ == 2 && kept[0].stride == 1 &&
+                                          !plan.pass.lanes_are_adjacent) != 0};
   return with_merge(plan, folded);
 }
 
@@ -89,22 +93,24 @@ Plan Strategies::rows() const {
   const bool is_ragged =
       !are_words(reduced_.size, problem_.kept, problem_.reduced.without_fastest(), width_);
   if (is_ragged && problem_.reduced.rank() > 1) return strided();
-  const PassPlanner planner(limits_, overrides_,
+  const PassPlanner planner(limits_, tuning_,
                             {.batch = kBatch,
                              .step_bytes = kWordBytes,
                              .slot_bytes = kWordBytes,
-                             .resident = 4,
+                             .resident = kResident,
                              .most_threads = kMostThreads,
                              .fewest_lanes = is_ragged ? kFewestRaggedLanes : 1,
                              .fewest_batches = is_ragged || bytes_ == 8 ? 2 : 0,
-                             .may_cluster = true});
+                             .may_cluster = true,
+                             .is_cached = !is_streamed()});
   const Axes steps =
       problem_.reduced.with(0, {std::max<int64_t>(reduced_.size / width_, 1), width_});
   return with_merge({Strategy::kRows, planner.along_steps(problem_.kept, steps), is_ragged});
 }
 
-// With blocks of at most `most` words.
-Plan Strategies::columns_of_width(const Matrices& matrices, int most) const {
+Plan Strategies::columns(const Matrices& matrices) const {
+  // The words of a block, at most.
+  const int64_t most = std::clamp<int64_t>(tuning_.slots.value_or(kWarpSize), 1, kThreads);
   const int64_t run = matrices.run(), words = ceil_div(run, width_);
   Plan plan{Strategy::kColumns,
             {.slots = matrices.kept.with(0, {words, width_}), .steps = matrices.rows}};
@@ -116,7 +122,7 @@ Plan Strategies::columns_of_width(const Matrices& matrices, int most) const {
     pass.slots_per_block = static_cast<int>(words <= most ? std::min(most / words * words, count)
                                                           : ceil_div(count, ceil_div(count, most)));
     plan.columns = {count * width_, static_cast<int>(pass.slots_per_block * width_),
-                    grid_size(pass.blocks()), false};
+                    grid_size(pass.blocks()), false, is_dense()};
   } else {
     period = width_ / std::gcd(matrices.rows[0].stride, width_);
     const int64_t room = std::clamp<int64_t>(most, 2, kThreads / period) - 1;
@@ -124,29 +130,14 @@ Plan Strategies::columns_of_width(const Matrices& matrices, int most) const {
     pass.slots = {{own + 1, width_}, {blocks, own * width_}};
     for (int i = 1; i < matrices.kept.rank(); ++i) pass.slots.push(matrices.kept[i]);
     pass.slots_per_block = static_cast<int>(own + 1);
-    plan.columns = {run, static_cast<int>(own * width_), grid_size(blocks), true};
+    plan.columns = {run, static_cast<int>(own * width_), grid_size(blocks), true, is_dense()};
   }
-  const int64_t lanes = overrides_.value_or("lanes", ceil_div(pass.steps.count(), kBatch));
+  const int64_t lanes = tuning_.lanes.value_or(ceil_div(pass.steps.count(), kBatch));
   pass.lanes = static_cast<int>(
       period * std::clamp<int64_t>(lanes / period, 1, kThreads / pass.slots_per_block / period));
-  return plan;
-}
-
-// The width whose blocks spread best. Of equals, the first is 1 to 2% faster.
-Plan Strategies::columns(const Matrices& matrices) const {
-  const PassPlanner planner(limits_, overrides_, {kBatch, kWordBytes, kWordBytes, kResident});
-  Plan best{};
-  double best_pace = 0;
-  for (const int most : {32, 16, 24, 64, 128, kThreads}) {
-    Plan plan = columns_of_width(matrices,
-                                 std::clamp<int>(overrides_.value_or("slots", most), 1, kThreads));
-    plan.pass.splits = planner.even_splits(plan.pass);
-    const double pace = planner.pace(plan.pass, plan.pass.splits);
-    if (pace <= 1.015 * best_pace) continue;
-    best = plan;
-    best_pace = pace;
-  }
-  return with_merge(best, matrices.folded);
+  pass.splits = PassPlanner(limits_, tuning_, {kBatch, kWordBytes, kWordBytes, kResident})
+                    .allowed_splits(pass, 1);
+  return with_merge(plan, matrices.folded);
 }
 
 Plan Strategies::bands(const Matrices& matrices) const {
@@ -156,11 +147,11 @@ Plan Strategies::bands(const Matrices& matrices) const {
   Plan plan{Strategy::kBands,
             {.slots = matrices.kept, .steps = matrices.rows, .slots_per_block = run}};
   Pass& pass = plan.pass;
-  pass.lanes = static_cast<int>(std::clamp<int64_t>(overrides_.value_or("lanes", kThreads),
+  pass.lanes = static_cast<int>(std::clamp<int64_t>(tuning_.lanes.value_or(kThreads),
                                                     ceil_div(kWarpSize, run), kThreads / run));
-  const PassPlanner planner(limits_, overrides_,
+  const PassPlanner planner(limits_, tuning_,
                             {ceil_div(most_rows, pass.lanes), bytes_, bytes_, kResident});
-  pass.splits = planner.even_splits(pass);
+  pass.splits = planner.allowed_splits(pass, 1);
   // Equal bands, as many for each split.
   plan.band_rows =
       static_cast<int>(ceil_div(rows, round_up(ceil_div(rows, most_rows), pass.splits)));
@@ -168,13 +159,14 @@ Plan Strategies::bands(const Matrices& matrices) const {
 }
 
 Plan Strategies::thin() const {
-  const bool has_many = bytes_ == 2 && reduced_.size <= 3 && problem_.kept.count() >= 1 << 21;
+  const bool has_many =
+      bytes_ == 2 && problem_.reduced.count() <= 4 && problem_.kept.count() >= 1 << 21;
   return {.strategy = Strategy::kThin,
-          .has_many = overrides_.value_or("many", has_many) != 0 && are_narrow(problem_.kept)};
+          .has_many = tuning_.many.value_or(has_many) != 0 && are_narrow(problem_.kept)};
 }
 
 int Strategies::tile_bytes(int usual) const {
-  return static_cast<int>(std::clamp<int64_t>(overrides_.value_or("tile", usual), 1, usual));
+  return static_cast<int>(std::clamp<int64_t>(tuning_.tile.value_or(usual), 1, usual));
 }
 
 Plan Strategies::slabs() const {
@@ -189,24 +181,38 @@ Plan Strategies::slabs() const {
                         ceil_div(slabs.count, 2 * limits_.multiprocessors)),
       1));
   const int results = slabs.per_block * slabs.columns;
-  while (slabs.lanes < kWarpSize && 2 * slabs.lanes * results <= kThreads &&
+  // The lanes of a result read down a column, whose elements fall in few banks if rows are even.
+  const int even_bytes = (slabs.columns & -slabs.columns) * bytes_;
+  const int most_lanes =
+      input_bytes() > kFewBytes ? std::min(2 * kLineBytes / even_bytes, kWarpSize) : kWarpSize;
+  while (slabs.lanes < most_lanes && 2 * slabs.lanes * results <= kThreads &&
          slabs.lanes * kBatch < slabs.rows) {
     slabs.lanes *= 2;
   }
-  slabs.lanes = ceil_power(overrides_.value_or("lanes", slabs.lanes), kWarpSize);
+  slabs.lanes = ceil_power(tuning_.lanes.value_or(slabs.lanes), kWarpSize);
   if (slab_bytes % kWordBytes == 0) {
     const int even_rows = slabs.rows & -slabs.rows;
-    const int even_bytes = (slabs.columns & -slabs.columns) * bytes_;
     slabs.skew = std::min(even_rows * even_bytes, kLineBytes);
     slabs.skew_rows = std::max(slabs.lanes, 4 / even_bytes);
     slabs.skew_mask = even_rows - 1;
+  } else if (slabs.columns == 1 && slab_bytes >= 2 * kLineBytes) {
+    // Each row is read from where the lanes of the one before end, counted in banks.
+    slabs.skew = kLineBytes;
+    slabs.skew_mask = kLineBytes / bytes_ - 1;
+    slabs.skew_rows = (std::max(slabs.lanes, 4 / bytes_) - slabs.rows) & slabs.skew_mask;
   }
   return plan;
 }
 
+Plan Strategies::plan(Strategy strategy, const Matrices& matrices) const {
+  if (strategy == Strategy::kRows) return rows();
+  if (strategy == Strategy::kColumns) return columns(matrices);
+  return strategy == Strategy::kBands ? bands(matrices) : strided(matrices);
+}
+
 Plan Strategies::elementwise() const {
   const PassPlanner planner(
-      limits_, overrides_,
+      limits_, tuning_,
       {.batch = kBatch, .step_bytes = bytes_, .slot_bytes = bytes_, .resident = 4});
   return with_merge({Strategy::kStrided, planner.nearest(problem_.kept, problem_.reduced)});
 }

@@ -1,47 +1,61 @@
 // Reduces element by element: most columns, inputs without a contiguous axis, norms of untuned
 // orders, and the totals of a first pass.
 #include "cuda/common/ptx_lines.cuh"
+#include "cuda/reduce/powers.cuh"
 #include "cuda/reduce/walk.cuh"
 
 namespace seqfuse::cuda::reduce {
 namespace {
 
 // A slot is kEach results.
-template <class T, int kEach>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 3
-                                            : kEach == 2   ? 5
-                                                           : 6)
+template <class T, int kEach, class Total = TotalFor<T>>
+__global__ void __launch_bounds__(kThreads,
+                                  resident_strided(sizeof(T), kEach == 2 || kIsPower<Total>))
     strided_kernel(const T* input, const Comb comb, const __grid_constant__ Walk walk,
                    const __grid_constant__ Sink sink) {
   begin_pass(sink);
   using Load = Packed<T, kEach>;
-  TotalFor<T> totals[kEach];
+  Total totals[kEach];
   if (walk.slot() < walk.slot_count) {
     const T* base = input + walk.slots.offset(walk.slot());
-    walk.for_each_batch<1>(
-        walk.step_count, [&](const Location(&step)[1], int /*count*/, int64_t index) {
-          const int count =
-              comb.teeth + ((comb.is_on_slowest ? index : step[0].position) < comb.longer);
-          const T* at = base + step[0].offset;
-          Load loads[kTeeth] = {};
-          const auto load = [&](auto one) {
-            for (int i = 0; i < kTeeth; ++i, at = step_by(at, comb.spacing_bytes)) one(i);
-          };
-          if (!comb.reads_lines) {
-            load([&](int i) { loads[i] = Load::load(i < count, at); });
-          } else if (__all_sync(__activemask(), count == kTeeth)) {  // spares the predicates
-            load([&](int i) { load_with_lines_if<Load::kBytes>(true, loads[i].words, at); });
-          } else {
-            load([&](int i) { load_with_lines_if<Load::kBytes>(i < count, loads[i].words, at); });
-          }
-          with_reducer(sink.reduction.fold, [&](auto reducer) {
-#pragma unroll
-            for (int e = 0; e < kEach; ++e) {
-              add_batch<decltype(reducer), T, kTeeth>(sink.reduction, totals[e],
-                                                      [&](int i) { return loads[i].get(e); });
-            }
+    walk.for_each_batch<1>(walk.step_count, [&](const Location(&step)[1], int /*count*/,
+                                                int64_t index) {
+      const int count =
+          comb.teeth + ((comb.is_on_slowest ? index : step[0].position) < comb.longer);
+      const T* at = base + step[0].offset;
+      Load loads[kTeeth] = {};
+      const auto load = [&](auto one) {
+        for (int i = 0; i < kTeeth; ++i, at = step_by(at, comb.spacing_bytes)) one(i);
+      };
+      const auto load_lines = [&](auto once) {
+        if (__all_sync(__activemask(), count == kTeeth)) {  // spares the predicates
+          load([&](int i) { load_with_lines_if<Load::kBytes, once>(true, loads[i].words, at); });
+        } else {
+          load([&](int i) {
+            load_with_lines_if<Load::kBytes, once>(i < count, loads[i].words, at);
           });
+        }
+      };
+      if (!comb.reads_lines) {
+        load([&](int i) { loads[i] = Load::load(i < count, at); });
+      } else if (comb.reads_once) {
+        load_lines(std::true_type{});
+      } else {
+        load_lines(std::false_type{});
+      }
+      if constexpr (kIsPower<Total>) {
+        add_powers<T, kTeeth>(sink.reduction, totals[0], count,
+                              [&](int i) { return loads[i].get(); });
+      } else {
+        with_reducer(sink.reduction.fold, [&](auto reducer) {
+#pragma unroll
+          for (int e = 0; e < kEach; ++e) {
+            add_batch<decltype(reducer), T, kTeeth>(sink.reduction, totals[e],
+                                                    [&](int i) { return loads[i].get(e); });
+          }
         });
+      }
+    });
   }
   walk.conclude<kThreads>(sink, totals[0], kEach, 0);
   if constexpr (kEach == 2) {
@@ -55,53 +69,32 @@ __global__ void __launch_bounds__(kMostThreads)
     merge_kernel(const Total* totals, const __grid_constant__ Walk walk,
                  const __grid_constant__ Sink sink) {
   await_dependency();
-  constexpr int kAtOnce = std::is_same_v<Total, PowerTotal> ? 1 : kBatch;
+
   Total total;
   if (walk.slot() < walk.slot_count) {
     const Total* base = totals + walk.slots.offset(walk.slot());
-    walk.for_each_batch<kAtOnce>(
-        walk.step_count, [&](const Location(&steps)[kAtOnce], int count, int64_t /*index*/) {
-          Total others[kAtOnce];
-          for (int i = 0; i < kAtOnce; ++i) others[i] = i < count ? base[steps[i].offset] : Total{};
-          for (const Total& other : others) total.merge(sink.reduction, other);
-        });
+    walk.for_each_batch<kBatch>(walk.step_count,
+                                [&](const Location(&steps)[kBatch], int count, int64_t /*index*/) {
+                                  Total others[kBatch];
+                                  for (int i = 0; i < kBatch; ++i)
+                                    others[i] = i < count ? base[steps[i].offset] : Total{};
+                                  for (const Total& other : others)
+                                    total.merge(sink.reduction, other);
+                                });
   }
   walk.conclude<kMostThreads>(sink, total);
-}
-
-// Here a step is one element.
-__global__ void __launch_bounds__(kThreads)
-    powers_kernel(const void* input, const Dtype dtype, const __grid_constant__ Walk walk,
-                  const __grid_constant__ Sink sink) {
-  begin_pass(sink);
-  PowerTotal total;
-  if (walk.slot() < walk.slot_count) {
-    const int64_t base = walk.slots.offset(walk.slot());
-    walk.for_each_batch<1>(
-        walk.step_count, [&](const Location(&step)[1], int /*count*/, int64_t /*index*/) {
-          if (dtype == Dtype::kFloat64) {
-            total.add(sink.reduction, static_cast<const double*>(input)[base + step[0].offset]);
-          } else {
-            total.add(sink.reduction, load_as<float>(input, dtype, base + step[0].offset));
-          }
-        });
-  }
-  walk.conclude<kThreads>(sink, total);
 }
 
 }  // namespace
 
 void reduce_strided(const AxisProblem& problem, const Plan& plan, const Sink& sink,
                     cudaStream_t stream) {
-  const Launch how = launch_of(plan.pass, stream);
-  if (problem.reduction.fold == Fold::kPowers) {
-    return launch_dependent(powers_kernel, how, problem.input, problem.dtype, Walk(plan.pass),
-                            sink);
-  }
   with_dtype(problem.dtype, [&]<class T>() {
     constexpr int kPair = sizeof(T) == 2 ? 2 : 1;
-    launch_dependent(plan.comb.has_pairs ? strided_kernel<T, kPair> : strided_kernel<T, 1>, how,
-                     static_cast<const T*>(problem.input), plan.comb, Walk(plan.pass), sink);
+    auto kernel = plan.comb.has_pairs ? strided_kernel<T, kPair> : strided_kernel<T, 1>;
+    if (problem.reduction.fold == Fold::kPowers) kernel = strided_kernel<T, 1, PowerTotal>;
+    launch_dependent(kernel, launch_of(plan.pass, stream), static_cast<const T*>(problem.input),
+                     plan.comb, Walk(plan.pass), sink);
   });
 }
 

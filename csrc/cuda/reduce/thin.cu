@@ -1,5 +1,5 @@
-// Reduces one short axis, of any stride. There is so little to each result that a thread takes
-// several, and finishes them from their partials.
+// Reduces one short axis or two, of any strides. There is so little to each result that a thread
+// takes several, and finishes them from their partials.
 #include "core/integer.h"
 #include "cuda/reduce/narrow_offsets.cuh"
 #include "cuda/reduce/totals.cuh"
@@ -9,8 +9,8 @@ namespace {
 
 struct Thin {
   int64_t results;
-  int64_t stride_bytes;
-  int rows;
+  int64_t stride_bytes, carry_bytes;  // to the next row, and from past the last to the next layer
+  int rows, layers;
   bool is_plain;  // the result is of the accumulator type, and in the order of `kept`
   Indexer kept;
 };
@@ -25,10 +25,11 @@ __device__ __noinline__ void conclude_slowly(const T* input, const Thin& thin, c
   } else {
     const T* at = input + thin.kept.offset(index);
 #pragma unroll 1
-    for (int row = 0; row < thin.rows; ++row, at = step_by(at, thin.stride_bytes)) {
+    for (int row = 1; row <= thin.rows * thin.layers; ++row) {
       with_reducer(sink.reduction.fold, [&](auto reducer) {
         total.template add<decltype(reducer)>(Packed<T>::load(true, at).get());
       });
+      at = step_by(at, thin.stride_bytes + (row % thin.rows == 0 ? thin.carry_bytes : 0));
     }
   }
   store_result(sink, sink.placed.offset(index), total);
@@ -42,7 +43,7 @@ __device__ __forceinline__ void fold_rows(const Thin& thin, const Reduction& how
   constexpr int kRows = kResults > 4 ? 3 : sizeof(T) == 8 ? 4 : 8;  // in flight
   bool has_value[kResults] = {};
 #pragma unroll 1
-  for (int left = thin.rows; left > 0; left -= kRows) {
+  for (int left = thin.rows, layers = thin.layers;;) {
     Packed<T> loads[kRows][kResults];
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
@@ -60,6 +61,11 @@ __device__ __forceinline__ void fold_rows(const Thin& thin, const Reduction& how
         has_value[i] |= loads[row][i].get() != 0;
       }
     }
+    left -= kRows;
+    if (left > 0) continue;
+    if (--layers == 0) break;
+    left = thin.rows;
+    for (const T*& own : at) own = step_by(own, thin.carry_bytes);
   }
   // Zeros are common, and their squares have not underflowed.
   constexpr bool kDoubtsZero = Reducer::kFold == Fold::kSquares && !std::is_same_v<T, __half>;
@@ -124,10 +130,17 @@ __global__ void __launch_bounds__(kThreads, 4)
 void reduce_thin(const AxisProblem& problem, const Plan& plan, const Sink& sink,
                  cudaStream_t stream) {
   const Dtype accumulator = problem.dtype == Dtype::kFloat64 ? Dtype::kFloat64 : Dtype::kFloat32;
-  const Axis reduced = problem.reduced[0];
-  const Thin thin{
-      problem.kept.count(), reduced.stride * seqfuse::size_of(problem.dtype), int(reduced.size),
-      problem.result.dtype == accumulator && problem.placed.is_contiguous(), Indexer(problem.kept)};
+  const Axes& reduced = problem.reduced;
+  const int longer = reduced[1].size > reduced[0].size ? 1 : 0,
+            bytes = seqfuse::size_of(problem.dtype);
+  const Axis rows = reduced[longer], layers = reduced[1 - longer];
+  const Thin thin{problem.kept.count(),
+                  rows.stride * bytes,
+                  (layers.stride - rows.size * rows.stride) * bytes,
+                  int(rows.size),
+                  int(layers.size),
+                  problem.result.dtype == accumulator && problem.placed.is_contiguous(),
+                  Indexer(problem.kept)};
   with_dtype(problem.dtype, [&]<class T>() {
     constexpr int kFew = 4, kMany = sizeof(T) == 2 ? 8 : kFew;
     const unsigned blocks =
