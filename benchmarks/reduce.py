@@ -9,7 +9,7 @@ import math
 import random
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 import torch
@@ -47,6 +47,7 @@ OPS: dict[str, tuple[Function, Function]] = {
     "mean": (seqfuse.mean, torch.mean),
     **{f"norm {order}": _norms(order) for order in (1, 2, math.inf)},
 }
+MSE_LOSS: tuple[Function, Function] = (seqfuse.mse_loss, functional.mse_loss)
 MATRICES = {"64": (2**22, 64), "3": (2**24, 3), "1001": (2**18, 1001)}
 
 
@@ -158,6 +159,30 @@ class Benchmark:
                     goals["compiled"] = None
                 self.compare(f"axis {op}", f"{shape} {dim} {dtype}", (ours, stock), [x], goals)
 
+    def beside_eager(
+        self,
+        case: str,
+        functions: tuple[Function, Function],
+        inputs: Sequence[Tensor],
+        trains: bool = True,
+    ) -> None:
+        self.compare("forward", case, functions, inputs, {"eager": NO_SLOWER})
+        if trains:
+            leaves = [x.requires_grad_() for x in inputs]
+            self.compare("training", case, functions, leaves, {"eager": NO_SLOWER})
+
+    def orders(self) -> None:
+        for dtype, order, dim in product(self.options.dtypes or ["fp32"], (3, 0.3), (0, 1)):
+            ours, stock = (partial(function, dim=dim) for function in _norms(order))
+            x = self.values((2**16 if self.on_gpu else 2**12, 500), dtype)
+            self.beside_eager(f"norm {order} {tuple(x.shape)} {dim} {dtype}", (ours, stock), [x])
+
+    def transposed(self) -> None:
+        for dtype in self.options.dtypes or ["fp32"]:
+            x = self.values((2**15 if self.on_gpu else 2**11, 2000), dtype)
+            case = f"mse_loss {tuple(x.shape)} transposed {dtype}"
+            self.beside_eager(case, MSE_LOSS, [x, (x + 1).t().contiguous().t()])
+
     def clip(self, name: str) -> None:
         # A negative limit flips the gradients on every call, so no call can skip the scaling.
         limit = -1.0
@@ -211,14 +236,12 @@ class Benchmark:
         inputs = [self.values(shape, dtype) + 1]
         if op == "mse_loss":
             inputs.append(self.values(shape, dtype))
-            functions: tuple[Function, Function] = (seqfuse.mse_loss, functional.mse_loss)
+            functions = MSE_LOSS
         else:
             functions = partial(OPS[op][0], dim=dim), partial(OPS[op][1], dim=dim)
         case = f"{op} {shape} {dim} {dtype}"
-        self.compare("forward", case, functions, inputs, {"eager": NO_SLOWER})
-        if op not in ("sum", "mean"):  # whose gradient is a view
-            leaves = [x.requires_grad_() for x in inputs]
-            self.compare("training", case, functions, leaves, {"eager": NO_SLOWER})
+        # The gradient of a sum is a view.
+        self.beside_eager(case, functions, inputs, trains=op not in ("sum", "mean"))
 
     def draw(self, generator: random.Random) -> tuple[str, Shape, Shape, str]:
         """Sizes are uniform in their logarithm, and so is the number of elements."""
@@ -253,6 +276,7 @@ class Benchmark:
         for name, shape in MATRICES.items():
             cases[f"rows-{name}"] = partial(self.axis, shape, 1)
             cases[f"columns-{name}"] = partial(self.axis, shape, 0)
+        cases |= {"orders": self.orders, "transposed": self.transposed}
         cases |= {f"clip-{name}": partial(self.clip, name) for name in ("resnet50", "vectors")}
         return cases | {f"penalty-{name}": partial(self.penalty, name) for name in LISTS}
 
