@@ -110,6 +110,15 @@ inline void differentiate_list(const reduce::Backend& backend, const Statistic& 
   }
 }
 
+inline void clip_gapped(const reduce::Backend& backend, const at::Tensor& grad,
+                        const reduce::ListMap& map) {
+  const AxisOrder order = memory_order(grad);
+  if (const auto operand = operand_of(grad, grad.sizes(), order)) {
+    return backend.clip_gapped({grad.mutable_data_ptr(), operand->dtype, operand->axes}, map);
+  }
+  for (const at::Tensor& part : grad.unbind(order.back())) clip_gapped(backend, part, map);
+}
+
 inline void clip_tensors(const reduce::Backend& backend, at::TensorList grads,
                          const at::Tensor& norm, double max_norm) {
   const reduce::ListMap map{reduce::Formula::kProduct, 2, number_of(norm), {}, true, max_norm};
@@ -122,11 +131,7 @@ inline void clip_tensors(const reduce::Backend& backend, at::TensorList grads,
       continue;
     }
     at::assert_no_internal_overlap(grad);
-    for (const Slice& slice : slices_of(grad, all_axes(grad))) {
-      const at::Tensor place = slice.of(grad), copy = place.clone();
-      map_tensors(backend, map, copy, copy);
-      place.copy_(copy);
-    }
+    clip_gapped(backend, grad, map);
   }
   // Gradients that share memory are scaled one after the other, as stock PyTorch scales them.
   std::ranges::sort(list, {}, &reduce::Segment::input);

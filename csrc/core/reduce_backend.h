@@ -60,6 +60,13 @@ struct Segment {
   Dtype dtype;
 };
 
+// A gradient with gaps in its memory.
+struct Gapped {
+  void* data;
+  Dtype dtype;
+  Axes axes;
+};
+
 // One number in the device's memory. Without data, it is 1.
 struct Number {
   const void* data = nullptr;
@@ -94,6 +101,8 @@ class Backend {
   virtual void reduce_list(std::span<const Segment> list, const Reduction& reduction,
                            const Result& result) const = 0;
   virtual void map_list(std::span<const Segment> list, const ListMap& map) const = 0;
+  // In place, for a map that clips.
+  virtual void clip_gapped(const Gapped& grad, const ListMap& map) const = 0;
 };
 
 }  // namespace seqfuse::reduce

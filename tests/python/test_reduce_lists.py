@@ -7,7 +7,15 @@ import torch
 from torch import nn
 
 import seqfuse
-from reduce_reference import OPS, ROUNDING, joined, mixed_tensors, result_dtype
+from reduce_reference import (
+    OPS,
+    ROUNDING,
+    embedded,
+    joined,
+    mixed_tensors,
+    random_values,
+    result_dtype,
+)
 from support import DTYPES, relative_error
 
 NORMS = [name for name in OPS if name not in ("sum", "mean", "norm -1")]
@@ -56,6 +64,17 @@ def test_a_large_gradient_with_gaps_is_clipped(device, norm_type):
     assert relative_error(norm, want) < ROUNDING[norm.dtype]
     check_each(grads, before / (want + 1e-6))
     assert torch.equal(memory[:, 1::2], gaps)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(700, 101), (2, 3) * 4, (0, 3)])
+def test_clipping_keeps_to_a_gradients_own_elements(device, dtype, shape):
+    grad = embedded(random_values(shape, dtype, device), gaps=[1] * len(shape))
+    memory, want = grad.new_empty(0).set_(grad.untyped_storage()), grad / 4
+    gaps = memory.isnan()
+    torch.ops.seqfuse._clip_([grad], torch.tensor(4e18, device=device, dtype=torch.float64), 1e18)
+    assert torch.equal(grad, want)
+    assert torch.equal(memory.isnan(), gaps)
 
 
 def test_a_gradient_whose_elements_share_memory_is_refused(device):
@@ -135,14 +154,15 @@ def test_huge_gradients_are_clipped_to_unit_length(device, dtype, values, norm):
     assert grad.tolist() == pytest.approx(unit, rel=ROUNDING[dtype])
 
 
-def test_small_gradients_are_not_rewritten(device):
+@pytest.mark.parametrize("step", [1, 2])
+def test_small_gradients_are_not_rewritten(device, step):
     # Any multiplication, even by 1, would flush this denormal or change the NaN's payload.
     grad = torch.tensor([0.5, 1e-40], device=device)
-    signalling = torch.tensor([0x7F800001], dtype=torch.int32, device=device)
+    signalling = torch.full((4,), 0x7F800001, dtype=torch.int32, device=device)[::step]
     assert seqfuse.clip_grad_norm_(with_gradients([grad]), 1).item() == 0.5
     torch.ops.seqfuse._clip_([signalling.view(torch.float32)], grad[0], 1)
     assert torch.equal(grad, torch.tensor([0.5, 1e-40], device=device))
-    assert signalling.item() == 0x7F800001
+    assert set(signalling.tolist()) == {0x7F800001}
 
 
 @pytest.mark.parametrize("norm_type", [1, 2, 3, math.inf])

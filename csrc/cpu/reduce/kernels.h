@@ -21,6 +21,8 @@ template <Isa isa>
 void reduce_list(std::span<const Segment> list, const Reduction& reduction, const Result& result);
 template <Isa isa>
 void map_list(std::span<const Segment> list, const ListMap& map);
+template <Isa isa>
+void clip_gapped(const Gapped& grad, const ListMap& map);
 
 // What reduce_axes and reduce_list leave to the kernel of Fold::kPowers.
 template <Isa isa>

@@ -108,4 +108,29 @@ void map_list<kIsa>(std::span<const Segment> list, const ListMap& map) {
   });
 }
 
+template <>
+void clip_gapped<kIsa>(const Gapped& grad, const ListMap& map) {
+  const Weights weights = map.weights(value_of(map.y), value_of(map.g));
+  if (weights.writes_nothing) return;
+  const Axis run = grad.axes[0];
+  const Indexer runs(grad.axes.without_fastest());
+  with_dtype(grad.dtype, [&]<class T>() {
+    using Real = Widened<T>;
+    const auto y = static_cast<Real>(weights.y), g = static_cast<Real>(weights.g);
+    parallel_for(0, grad.axes.count() / run.size, ceil_div(kPiece, run.size),
+                 [&](int64_t first, int64_t last) {
+                   for (int64_t i = first; i < last; ++i) {
+                     T* at = static_cast<T*>(grad.data) + runs.offset(i);
+                     if (run.stride == 1) {
+                       map_run<Formula::kProduct>(at, at, run.size, weights, map.order);
+                       continue;
+                     }
+                     for (int64_t left = run.size; left > 0; --left, at += run.stride) {
+                       store_one(at, evaluate<Formula::kProduct>(load_one(at), y, g, map.order));
+                     }
+                   }
+                 });
+  });
+}
+
 }  // namespace seqfuse::cpu::reduce

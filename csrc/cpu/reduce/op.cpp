@@ -25,6 +25,10 @@ class CpuBackend final : public Backend {
   void map_list(std::span<const Segment> list, const ListMap& map) const override {
     with_isa([&]<Isa isa>() { reduce::map_list<isa>(list, map); });
   }
+
+  void clip_gapped(const Gapped& grad, const ListMap& map) const override {
+    with_isa([&]<Isa isa>() { reduce::clip_gapped<isa>(grad, map); });
+  }
 };
 
 }  // namespace

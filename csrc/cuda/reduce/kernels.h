@@ -75,5 +75,6 @@ struct ListTable {
 // A block leaves one WideTotal, or one PowerTotal.
 void reduce_list(const ListTable& table, const Sink& sink, cudaStream_t stream);
 void map_list(const ListTable& table, const ListMap& map, cudaStream_t stream);
+void clip_gapped(const Gapped& grad, const ListMap& map, cudaStream_t stream);
 
 }  // namespace seqfuse::cuda::reduce

@@ -1,4 +1,5 @@
-// Reduces or maps a whole list of dense tensors, of any dtypes, in one launch.
+// Reduces or maps a whole list of dense tensors, of any dtypes, in one launch. A gradient with gaps
+// is clipped in one of its own.
 #include <algorithm>
 
 #include "core/integer.h"
@@ -172,6 +173,21 @@ __global__ void __launch_bounds__(kThreads, 4)
                  });
 }
 
+template <class Real>
+__global__ void __launch_bounds__(kThreads)
+    clip_gapped_kernel(const __grid_constant__ ListMap map, void* data, const Dtype dtype,
+                       const int64_t count, const __grid_constant__ Indexer indexer) {
+  await_dependency();
+  const Weights weights = map.weights(value_of(map.y), value_of(map.g));
+  if (weights.writes_nothing) return;
+  const int64_t stride = int64_t(gridDim.x) * kThreads;
+  for (int64_t i = int64_t(blockIdx.x) * kThreads + threadIdx.x; i < count; i += stride) {
+    const int64_t at = indexer.offset(i);
+    const Real x = load_as<Real>(data, dtype, at);
+    store_as(data, dtype, at, evaluate<Formula::kProduct>(x, Real(weights.y), Real(weights.g), 0));
+  }
+}
+
 }  // namespace
 
 void reduce_list(const ListTable& table, const Sink& sink, cudaStream_t stream) {
@@ -186,6 +202,15 @@ void map_list(const ListTable& table, const ListMap& map, cudaStream_t stream) {
   with_list(table, [&]<class List>(const List& list) {
     launch_dependent(map_list_kernel<List>, {table.blocks(), kThreads, 0, stream}, map, list);
   });
+}
+
+void clip_gapped(const Gapped& grad, const ListMap& map, cudaStream_t stream) {
+  const int64_t count = grad.axes.count();
+  const auto blocks =
+      unsigned(std::min<int64_t>(ceil_div(count, kThreads), 8 * device_limits().multiprocessors));
+  launch_dependent(
+      grad.dtype == Dtype::kFloat64 ? clip_gapped_kernel<double> : clip_gapped_kernel<float>,
+      {blocks, kThreads, 0, stream}, map, grad.data, grad.dtype, count, Indexer(grad.axes));
 }
 
 }  // namespace seqfuse::cuda::reduce

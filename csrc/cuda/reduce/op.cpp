@@ -134,6 +134,10 @@ class CudaBackend final : public Backend {
     const DeviceList device(list, device_limits().multiprocessors * (map.clips ? 16 : 256));
     reduce::map_list(device.table, map, stream());
   }
+
+  void clip_gapped(const Gapped& grad, const ListMap& map) const override {
+    reduce::clip_gapped(grad, map, stream());
+  }
 };
 
 }  // namespace
