@@ -1,6 +1,8 @@
 // The elementwise side of the reductions: gradients, clipping, and the unreduced squared error.
 #pragma once
 
+#include <limits>
+
 #include "core/reducers.h"
 
 namespace seqfuse::reduce {
@@ -42,7 +44,12 @@ __host__ __device__ __noinline__
     Real
     power_slope(Real x, Real norm, Real order) {
   if (x == 0 || norm == 0) return 0;
-  return sign(x) * std::pow(magnitude(x) / norm, order - 1);
+  const Real ratio = magnitude(x) / norm;
+  using Limits = std::numeric_limits<Real>;
+  if (ratio >= Limits::min() && ratio <= Limits::max()) return sign(x) * std::pow(ratio, order - 1);
+  // The power may fit where the ratio does not.
+  const double apart = std::log2(double{magnitude(x)}) - std::log2(double{norm});
+  return sign(x) * Real(std::exp2((order - 1) * apart));
 }
 
 template <Formula kFormula, class V, class Real>

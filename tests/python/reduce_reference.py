@@ -87,6 +87,20 @@ def result_dtype(*dtypes):
     return torch.float64 if torch.float64 in dtypes else torch.float32
 
 
+def exact_norm(x, order, dim=None):
+    """Relative to the leading element, so that float64 holds every power."""
+    x = x.double()
+    if order == 0 or math.isinf(order):
+        return torch.linalg.vector_norm(x, order, dim)
+    lead = torch.linalg.vector_norm(x.detach(), math.copysign(math.inf, order), dim, keepdim=True)
+    norm = lead * (x / lead).abs().pow(order).sum(dim, keepdim=True) ** (1 / order)
+    return norm.squeeze() if dim is None else norm.squeeze(dim)
+
+
+def worst_error(got, want):
+    return (got.double() / want - 1).abs().max().item()
+
+
 def random_values(shape, dtype, device):
     """Of both signs, but with a mean that keeps sums well conditioned."""
     return (torch.randn(shape, device=device) + 2).to(dtype)

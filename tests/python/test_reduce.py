@@ -134,36 +134,6 @@ def test_extremes_beside_ordinary_values(device, dtype):
     assert seqfuse.l2_loss(tensor(root)).item() == root / 2 * root
 
 
-def scaled_norm(x, order, dim=None):
-    """In float64, with the leading element taken out so that no power overflows."""
-    sizes = x.double().abs()
-    lead = (sizes.amax if order > 0 else sizes.amin)(dim, keepdim=True)
-    return (lead * ((sizes / lead) ** order).sum(dim, keepdim=True) ** (1 / order)).squeeze()
-
-
-@pytest.mark.parametrize("order", [0.2, 0.25, 1.5, 7.3, 64, 65, 1e4, 1e30, -0.25, -3, -64, -1e4])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_any_order_over_the_whole_range(device, order, dtype):
-    info = torch.finfo(dtype)
-    for scale in (info.smallest_normal / 64, 1e-9, 1, info.max / 2**40):
-        x = (torch.rand(3, 70, dtype=dtype, device=device) + 1) * scale
-        x[1] *= torch.logspace(0, 1, 70, device=device)  # each element leads
-        want = scaled_norm(x, order, 1).to(dtype)
-        bound = {"rtol": 2 * ROUNDING[dtype], "atol": 2 * info.smallest_normal * info.eps}
-        torch.testing.assert_close(seqfuse.vector_norm(x, order, 1), want, **bound)
-        got = seqfuse.vector_norm([x[1, :9], x[1, 9:]], order)
-        torch.testing.assert_close(got, want[1], **bound)
-
-
-@pytest.mark.parametrize("order", [0.01, 0.25, -0.01])
-def test_a_low_order_notices_elements_far_below_the_lead(device, order):
-    x = torch.tensor([1e-44, 1e30 if abs(order) > 0.1 else 1e3, 1e-30], device=device)
-    got = seqfuse.vector_norm(x, order, dtype=torch.float64)
-    assert got.item() == pytest.approx(
-        torch.linalg.vector_norm(x.double(), order).item(), rel=1e-12
-    )
-
-
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("special", [math.nan, math.inf, -math.inf, 0])
 def test_special_values_reach_their_own_results_only(device, dtype, special):

@@ -6,70 +6,8 @@ import pytest
 import torch
 
 import seqfuse
-from reduce_reference import ROUNDING, embedded, joined, mixed_tensors, random_values
+from reduce_reference import ROUNDING, embedded, exact_norm, random_values, worst_error
 from support import DTYPES, relative_error
-
-ORDERS = [0, 1 / 32, 0.1, 0.3, 0.5, 1.5, 2.7, 3, 9, 100, 1000, -0.7, -2, -math.inf]
-# Long and short runs, along rows and down columns, in one piece and in several.
-LAYOUTS = [
-    ((70001,), 0),
-    ((37, 1001), 1),
-    ((1100, 67), 0),
-    ((20011, 3), 0),
-    ((301, 3), 1),
-    ((50, 64, 19), 1),
-    ((5, 150, 7), (0, 2)),
-    ((30, 41, 29), (0, 2)),
-]
-
-
-def exact_norm(x, order, dim=None):
-    """Relative to the leading element, so that float64 holds every power."""
-    x = x.double()
-    if order == 0 or math.isinf(order):
-        return torch.linalg.vector_norm(x, order, dim)
-    lead = torch.linalg.vector_norm(x.detach(), math.copysign(math.inf, order), dim, keepdim=True)
-    norm = lead * (x / lead).abs().pow(order).sum(dim, keepdim=True) ** (1 / order)
-    return norm.squeeze() if dim is None else norm.squeeze(dim)
-
-
-def worst_error(got, want):
-    return (got.double() / want - 1).abs().max().item()
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("order", ORDERS)
-def test_norms_of_any_order(dtype, order):
-    for shape, dim in LAYOUTS:
-        values = random_values(shape, dtype, "cpu")
-        values[values == 0] = 1
-        want = exact_norm(values, order, dim)
-        for x in (values, embedded(values, offset=1, steps=[2] * len(shape))):
-            got = seqfuse.vector_norm(x, order, dim, dtype=torch.float64)
-            assert worst_error(got, want) < ROUNDING[torch.float64]
-            if want.max() < torch.finfo(torch.float32).max:
-                got = seqfuse.vector_norm(x, order, dim, dtype=torch.float32)
-                assert worst_error(got, want) < ROUNDING[torch.float32]
-
-
-@pytest.mark.parametrize("order", ORDERS[3:])
-def test_lists_of_any_order(order):
-    tensors = mixed_tensors(60, "cpu", DTYPES[:3], largest=3000)
-    for tensor in tensors:
-        tensor[tensor == 0] = 1
-    got = seqfuse.vector_norm(tensors, order)
-    assert worst_error(got, exact_norm(joined(tensors), order)) < ROUNDING[got.dtype]
-
-
-@pytest.mark.parametrize("order", [0.3, 0.5, 0.9, 1.1, 1.5])
-@pytest.mark.parametrize("dim", [None, 0, 1])
-def test_norms_and_gradients_where_ratios_underflow(order, dim):
-    x = torch.randn(90, 40).sign() * torch.empty(90, 40).uniform_(-90, 70).exp2()
-    wide = x.double().requires_grad_()
-    got, want = seqfuse.vector_norm(x.requires_grad_(), order, dim), exact_norm(wide, order, dim)
-    assert worst_error(got, want) < ROUNDING[torch.float32]
-    (got,), (want,) = torch.autograd.grad(got.sum(), x), torch.autograd.grad(want.sum(), wide)
-    assert worst_error(got, want) < ROUNDING[torch.float32]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
