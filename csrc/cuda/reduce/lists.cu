@@ -120,7 +120,7 @@ __device__ double value_of(const Number& number) {
   return number.data == nullptr ? 1 : load_as<double>(number.data, number.dtype, 0);
 }
 
-template <class T>
+template <class T, bool kIsProduct>
 __device__ __forceinline__ void map_chunk(const ListEntry& entry, int64_t index, const ListMap& map,
                                           const Weights& weights) {
   using Real = Accumulator<T>;
@@ -145,7 +145,7 @@ __device__ __forceinline__ void map_chunk(const ListEntry& entry, int64_t index,
     }
   }
   const Real loose = chunk.has_loose ? Real(input[chunk.loose]) : 0;
-  with_formula<false>(map.formula, [&](auto formula) {
+  const auto map_all = [&](auto formula) {
     const auto apply = [&](Real x) { return evaluate<decltype(formula)::value>(x, y, g, order); };
     // The words move up in their registers, so that the loop need not be unrolled.
 #pragma unroll 1
@@ -157,10 +157,16 @@ __device__ __forceinline__ void map_chunk(const ListEntry& entry, int64_t index,
       for (int next = 1; next < kBatch; ++next) words[next - 1] = words[next];
     }
     if (chunk.has_loose) output[chunk.loose] = T(apply(loose));
-  });
+  };
+  if constexpr (kIsProduct) {
+    map_all(FormulaTag<Formula::kProduct>{});
+  } else {
+    with_formula<false>(map.formula, map_all);
+  }
 }
 
-template <class List>
+// Products have a kernel of their own, since the other formulas make it spill registers.
+template <class List, bool kIsProduct>
 __global__ void __launch_bounds__(kThreads, 4)
     map_list_kernel(const __grid_constant__ ListMap map, const __grid_constant__ List list) {
   await_dependency();
@@ -169,7 +175,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   // From the end, which a reduction just before has left in the cache.
   for_each_chunk(list, gridDim.x - 1 - blockIdx.x,
                  [&](auto zero, const ListEntry& entry, int64_t index) {
-                   map_chunk<decltype(zero)>(entry, index, map, weights);
+                   map_chunk<decltype(zero), kIsProduct>(entry, index, map, weights);
                  });
 }
 
@@ -200,7 +206,9 @@ void reduce_list(const ListTable& table, const Sink& sink, cudaStream_t stream) 
 
 void map_list(const ListTable& table, const ListMap& map, cudaStream_t stream) {
   with_list(table, [&]<class List>(const List& list) {
-    launch_dependent(map_list_kernel<List>, {table.blocks(), kThreads, 0, stream}, map, list);
+    const auto kernel = map.formula == Formula::kProduct ? map_list_kernel<List, true>
+                                                         : map_list_kernel<List, false>;
+    launch_dependent(kernel, {table.blocks(), kThreads, 0, stream}, map, list);
   });
 }
 
