@@ -216,10 +216,14 @@ def test_a_sum_does_not_hold_on_to_its_input(device):
 def test_the_number_of_threads_changes_no_bit():
     before = torch.get_num_threads()
     inputs = [(random_values(shape, torch.float64, "cpu"), dim) for shape, dim in LAYOUTS]
+    a, b = torch.randn(2, 700, 700, dtype=torch.float64)
     results = []
     for threads in (1, 3):
         torch.set_num_threads(threads)
-        results.append([seqfuse.l2_loss(x, dim) for x, dim in inputs])
+        losses = [seqfuse.l2_loss(x, dim) for x, dim in inputs]
+        norms = [seqfuse.vector_norm(a, 2.7, dim) for dim in (None, 0, 1)]
+        pairs = [seqfuse.vector_norm([a, b], 2.7), seqfuse.mse_loss(a, b.T)]
+        results.append([*losses, *norms, *pairs])
     torch.set_num_threads(before)
     assert all(map(torch.equal, *results))
 

@@ -56,14 +56,3 @@ def test_mse_loss_of_a_transposed_target(dtype, other, reduction):
         mine = torch.autograd.grad(got, pair, upstream)
         for a, b in zip(mine, torch.autograd.grad(want, wide, upstream.double()), strict=True):
             assert relative_error(a, b) < max(ROUNDING[a.dtype], ROUNDING[got.dtype])
-
-
-def test_the_number_of_threads_changes_no_bit():
-    x, y = torch.randn(2, 700, 700, dtype=torch.float64)
-    before, results = torch.get_num_threads(), []
-    for threads in (1, 3):
-        torch.set_num_threads(threads)
-        norms = [seqfuse.vector_norm(x, 2.7, dim) for dim in (None, 0, 1)]
-        results.append([*norms, seqfuse.vector_norm([x, y], 2.7), seqfuse.mse_loss(x, y.T)])
-    torch.set_num_threads(before)
-    assert all(map(torch.equal, *results))
