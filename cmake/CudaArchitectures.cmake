@@ -55,6 +55,14 @@ function(seqfuse_requested_architectures result known request)
   set(${result} ${chosen} PARENT_SCOPE)
 endfunction()
 
+# Hopper's machine code is sm_90a, which has wgmma. Its PTX stays plain, so that later GPUs run it.
+function(seqfuse_with_hopper_features result architectures)
+  string(REGEX REPLACE "(^|;)90(;|$)" "\\190-real;90-virtual\\2" architectures "${architectures}")
+  list(TRANSFORM architectures REPLACE "^90-real$" "90a-real")
+  list(REMOVE_DUPLICATES architectures)
+  set(${result} ${architectures} PARENT_SCOPE)
+endfunction()
+
 # In nvcc's notation: 80-real;90 becomes "sm_80 sm_90 compute_90".
 function(seqfuse_describe_architectures result architectures)
   list(TRANSFORM architectures REPLACE "^([0-9]+[af]?)$" "sm_\\1 compute_\\1")

@@ -94,7 +94,7 @@ def project(tmp_path):
 @needs_nvcc
 def test_by_default_each_generation_gets_machine_code_and_the_newest_ptx(project):
     output = project.configure(CUDACXX=project.nvcc(knows=(50, 70, 75, 80, 86, 90, 100, 103)))
-    assert "for sm_75 sm_80 sm_90 sm_100 compute_100 " in output
+    assert "for sm_75 sm_80 sm_90a sm_100 compute_100 " in output
     assert all("code=[compute_100,sm_100]" in command for command in project.commands(".cu"))
 
 
@@ -104,7 +104,8 @@ def test_by_default_each_generation_gets_machine_code_and_the_newest_ptx(project
     [
         ("5.0;7.0 8.0;9.0a+PTX", "sm_80 sm_90a compute_90a"),
         ("Ampere", "sm_80 sm_86 compute_86"),
-        ("9.0 99.0", "sm_90 compute_121"),
+        ("9.0 99.0", "sm_90a compute_121"),
+        ("9.0+PTX", "sm_90a compute_90"),
     ],
 )
 def test_torch_cuda_arch_list_is_honoured(project, request_, built):

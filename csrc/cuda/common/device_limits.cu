@@ -7,7 +7,15 @@
 namespace seqfuse::cuda {
 namespace {
 
-__global__ void architecture_probe() {}
+// Its bound tells the host whether the code that runs was compiled with wgmma.
+constexpr int kBoundWithWgmma = 64;
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr int kProbeBound = kBoundWithWgmma;
+#else
+constexpr int kProbeBound = 2 * kBoundWithWgmma;
+#endif
+
+__global__ void __launch_bounds__(kProbeBound) architecture_probe() {}
 
 DeviceLimits read_limits(int device) {
   const auto attribute = [device](cudaDeviceAttr which) {
@@ -19,7 +27,8 @@ DeviceLimits read_limits(int device) {
   check(cudaFuncGetAttributes(&probe, architecture_probe));
   return {probe.ptxVersion, attribute(cudaDevAttrMultiProcessorCount),
           attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-          attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor)};
+          attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+          probe.maxThreadsPerBlock == kBoundWithWgmma};
 }
 
 }  // namespace

@@ -10,6 +10,7 @@ struct DeviceLimits {
   int multiprocessors = 132;
   int shared_bytes_per_block = 227 * 1024;
   int shared_bytes_per_multiprocessor = 228 * 1024;
+  bool has_wgmma = true;  // only sm_90a has
 };
 
 // The current device's, read once.
