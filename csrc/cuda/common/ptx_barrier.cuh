@@ -24,6 +24,11 @@ __device__ inline void init_barrier(uint32_t barrier, int arrivals) {
       : "memory");
 }
 
+// Counts as an expect_bytes of none, on a barrier of any block of the cluster.
+__device__ inline void arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 __device__ inline void store_counted(uint32_t to, uint2 value, uint32_t barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%2,%3}, [%1];" ::

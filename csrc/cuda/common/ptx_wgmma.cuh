@@ -22,6 +22,17 @@ __device__ inline Descriptor describe_swizzled(uint32_t address) {
   return (address & 0x3ffff) >> 4 | 1 << 16 | uint64_t(1024 >> 4) << 32 | uint64_t(1) << 62;
 }
 
+// By a whole warpgroup, in one branch of an if that has the rest of the kernel.
+template <int kCount>
+__device__ void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+template <int kCount>
+__device__ void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
 // After other instructions have written the registers that products use.
 __device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
@@ -46,6 +57,16 @@ __device__ __forceinline__ void pin(Sums (&sums)[kCount]) {
       asm volatile("" : "+f"(sum)::"memory");
     }
   }
+}
+
+// Runs the products that `start` begins and commits, to their end. If a branch can skip them all,
+// ptxas makes each wait for the one before.
+template <class Sums, class Start>
+__device__ __forceinline__ void with_products(Sums& sums, const Start& start) {
+  pin(sums);
+  start();
+  await_products();
+  pin(sums);
 }
 
 #define SEQFUSE_SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
