@@ -29,6 +29,7 @@ from recurrent_shapes import (
     AUDIO_SHAPES,
     CUDNN_SHAPES,
     FIELDS,
+    LARGE_SHAPES,
     SHAPES,
     LayerShape,
     shapes_in_the_mean,
@@ -62,6 +63,14 @@ def draw_shape(generator: random.Random) -> LayerShape:
     spread = partial(log_uniform, generator)
     sizes = spread(20, 400), spread(1, 512), spread(16, 1024), spread(32, 2500)
     return LayerShape(*sizes, generator.randint(1, 2), generator.randint(1, 2))
+
+
+def draw_large_shape(generator: random.Random) -> LayerShape:
+    """With at most 2^27 cells in a layer."""
+    spread = partial(log_uniform, generator)
+    batch, hidden, directions = spread(200, 8000), spread(40, 700), generator.randint(1, 2)
+    steps = min(spread(12, 500), 2**27 // (batch * hidden * directions))
+    return LayerShape(steps, batch, spread(8, 512), hidden, generator.randint(1, 2), directions)
 
 
 def errors_beside_cudnn(case: Case) -> dict[str, float]:
@@ -99,10 +108,10 @@ def time_training(options: Options, case: Case, group: str, name: str) -> Row:
 
 def time_shape(report: Report, options: Options, name: str, shape: LayerShape, dtype: str) -> None:
     case = Case.of(options.cell, shape, DTYPES[dtype], options.device, options.proj_size)
-    kind = "" if name in shapes_in_the_mean(options.cell) else " (other)"
+    kind = "" if options.large or name in shapes_in_the_mean(options.cell) else " (other)"
     if "training" in options.modes:
         report.add(time_training(options, case, f"{dtype} training{kind}", name))
-    if "inference" in options.modes and name not in CUDNN_SHAPES:
+    if "inference" in options.modes and (options.large or name not in CUDNN_SHAPES):
         ours, stock = map(options.timer.graph_time, case.inference_steps())
         report.add(Row(f"{dtype} inference{kind}", name, ours, stock))
     if "ragged" in options.modes and name not in CUDNN_SHAPES:
@@ -156,9 +165,10 @@ def time_short(report: Report, options: Options, dtype: str) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argument_parser(__doc__, FIELDS, SHAPES | AUDIO_SHAPES | CUDNN_SHAPES)
+    parser = argument_parser(__doc__, FIELDS, SHAPES | AUDIO_SHAPES | CUDNN_SHAPES | LARGE_SHAPES)
     parser.add_argument("--cell", choices=CELLS, default="lstm")
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
+    parser.add_argument("--large", action="store_true", help="large batches, named or random")
     parser.add_argument("--eager", action="store_true", help="training's eager time as well")
     parser.add_argument("--exact", action="store_true", help="turn TF32 off")
     parser.add_argument("--proj-size", type=int, default=0)
@@ -171,12 +181,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     torch.backends.cudnn.allow_tf32 = not options.exact
     dtypes = options.dtypes or ["fp16", "bf16", "fp32"]
     named = shapes_in_the_mean(options.cell) | (CUDNN_SHAPES if options.cell == "lstm" else {})
+    named, draw = (LARGE_SHAPES, draw_large_shape) if options.large else (named, draw_shape)
     report = Report(options.cell, options)
     planner = "rnn_tanh" if options.cell == "rnn" else options.cell
     with _plans.forced(planner, "", **CARDS.get(options.card, {})):
         for dtype in dtypes:
             if {"training", "inference", "ragged"} & set(options.modes):
-                for name, shape in options.shapes(named, draw_shape).items():
+                for name, shape in options.shapes(named, draw).items():
                     time_shape(report, options, name, LayerShape(*shape), dtype)
             if "streaming" in options.modes:
                 time_streaming(report, options, dtype)

@@ -52,6 +52,20 @@ CUDNN_SHAPES = {
     "wide": LayerShape(128, 512, 1024, 1024, 1, 1),
 }
 
+# Source separation, forecasting, reinforcement learning and basecalling fill the chip.
+LARGE_SHAPES = {
+    "dprnn": LayerShape(250, 1024, 64, 128, 1, 2),
+    "bands": LayerShape(32, 4096, 128, 256, 1, 2),
+    "bandtime": LayerShape(512, 256, 128, 256, 1, 2),
+    "gridnet": LayerShape(128, 2048, 192, 192, 1, 2),
+    "forecast": LayerShape(48, 1024, 16, 64, 2, 1),
+    "rollout": LayerShape(16, 4096, 128, 128, 1, 1),
+    "hydrology": LayerShape(365, 256, 32, 256, 1, 1),
+    "reads": LayerShape(1000, 512, 384, 384, 1, 1),
+    "tagger": LayerShape(40, 256, 400, 512, 2, 2),
+    "wide": CUDNN_SHAPES["wide"],
+}
+
 
 def shapes_in_the_mean(cell: str) -> dict[str, LayerShape]:
     return SHAPES if cell == "lstm" else SHAPES | AUDIO_SHAPES
