@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from support import reseed
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -28,7 +30,7 @@ def device(request):
 @pytest.fixture(autouse=True)
 def seeded_and_poisoned():
     """In deterministic mode torch fills new tensors with NaN, so an unwritten output shows."""
-    torch.manual_seed(0)
+    reseed()
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     yield
     torch._C._set_deterministic_algorithms(False)

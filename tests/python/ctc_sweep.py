@@ -1,12 +1,10 @@
-"""Runs every CTC and transducer kernel on small, awkward shapes, for compute-sanitizer."""
+"""Runs every CTC kernel on small, awkward shapes, for compute-sanitizer."""
 
 import torch
 
 import seqfuse
 from ctc_reference import loss_and_gradient, random_problem
 from seqfuse import _plans
-from support import DTYPES
-from transducer_reference import random_joiner, random_logits, with_gradients
 
 CASES = [
     (21, 3, 29, 9, torch.float),
@@ -16,22 +14,6 @@ CASES = [
     (0, 2, 3, 0, torch.float),
     (8, 2, 40, 31, torch.float),
 ]
-
-
-def sweep_transducer():
-    for dtype, (features, classes) in zip(
-        DTYPES, [(16, 301), (21, 9), (40, 33), (5, 4)], strict=True
-    ):
-        floats, integers = random_joiner(3, 23, 37, features, classes)
-        floats = [x.to("cuda", dtype) for x in floats]
-        for where, rows in ("cuda", 2**20), ("cpu", 192):
-            integers = [x.to(where) for x in integers]
-            with _plans.forced("joint_rnnt_loss", rows=rows):
-                with_gradients(seqfuse.joint_rnnt_loss, floats, *integers, dropout=0.1)
-        frames = floats[0].transpose(0, 1)
-        with_gradients(seqfuse.linear_ctc_loss, [frames, *floats[2:]], *integers, classes - 1)
-        logits, integers = random_logits(3, 9, 5, classes)
-        with_gradients(seqfuse.rnnt_loss, [logits.to("cuda", dtype)], *integers)
 
 
 def main():
@@ -58,7 +40,6 @@ def main():
         loss_and_gradient(logits, targets, *lengths)
     loss_and_gradient(logits, targets, *lengths)
     seqfuse.ctc_loss(logits, targets, *lengths)
-    sweep_transducer()
     torch.cuda.synchronize()
 
 

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import seqfuse
 from seqfuse import _plans
+from support import reseed
 
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 
@@ -38,24 +39,29 @@ def places(calls):
 
 @torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
 def results_and_gradients(function, leaves):
-    torch.manual_seed(0)
+    reseed()
     results = [leaf for leaf in tree_leaves(function()) if isinstance(leaf, torch.Tensor)]
     roots = [result for result in results if result.requires_grad]
     leaves = [leaf for leaf in leaves if leaf.requires_grad]
     if not roots or not leaves:
         return results, []
-    upstream = [torch.randn(root.shape).to(root) for root in roots]
+    upstream = [torch.randn(root.shape).to(root, non_blocking=True) for root in roots]
     return results, torch.autograd.grad(roots, leaves, upstream, allow_unused=True)
 
 
-def assert_close(got, want, tolerance):
-    if want is None:
-        assert got is None
-        return
-    assert (got.dtype, got.device, got.shape) == (want.dtype, want.device, want.shape)
-    finite = want[want.isfinite()]
-    scale = max(finite.abs().max().item(), 1) if finite.numel() else 1
-    torch.testing.assert_close(got, want, rtol=0, atol=tolerance * scale, equal_nan=True)
+def assert_close(pairs, tolerance):
+    """On the host, after one wait: each wait is slow on a GPU that processes share."""
+    assert all((got is None) == (want is None) for got, want in pairs)
+    pairs = [pair for pair in pairs if pair[0] is not None]
+    copies = [[part.detach().to("cpu", non_blocking=True) for part in pair] for pair in pairs]
+    if any(want.is_cuda for _, want in pairs):
+        torch.cuda.synchronize()
+    assert all(got.device == want.device for got, want in pairs)
+    for got, want in copies:
+        assert (got.dtype, got.shape) == (want.dtype, want.shape)
+        scale = max(want.nan_to_num(0, 0, 0).abs().max().item(), 1) if want.numel() else 1
+        if not torch.allclose(got, want, 0, tolerance * scale, equal_nan=True):
+            torch.testing.assert_close(got, want, rtol=0, atol=tolerance * scale, equal_nan=True)
 
 
 def assert_like_stock(function, leaves=(), precision=None):
@@ -76,9 +82,9 @@ def assert_like_stock(function, leaves=(), precision=None):
         assert type(got) is type(want), want
         assert str(got).splitlines()[:1] == str(want).splitlines()[:1]
         return calls
-    tolerance = TOLERANCES.get(precision or want[0].dtype, 0)
+    pairs = [*zip([*got, *gradients], [*want, *want_gradients], strict=True)]
+    assert_close(pairs, TOLERANCES.get(precision or want[0].dtype, 0))
     for ours, stock in zip(got, want, strict=True):
-        assert_close(ours, stock, tolerance)
         assert ours.requires_grad == stock.requires_grad
         assert ours._is_view() <= stock._is_view()  # a view refuses `detach_`
         for size, *strides in zip(stock.shape, ours.stride(), stock.stride(), strict=True):
@@ -87,6 +93,4 @@ def assert_like_stock(function, leaves=(), precision=None):
             assert torch.ops.aten.is_strides_like_format(
                 ours, torch.channels_last
             ) == torch.ops.aten.is_strides_like_format(stock, torch.channels_last)
-    for ours, stock in zip(gradients, want_gradients, strict=True):
-        assert_close(ours, stock, tolerance)
     return calls

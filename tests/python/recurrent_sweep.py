@@ -35,7 +35,7 @@ def train(cell, strategy, dtype, hidden, options, choices, steps=3):
     only = "forward" if choices or strategy == "single" else None
     with strategy_forced(strategy, only, cell=cell, tiles=2, **choices):
         results = run_time_first(**problem)
-        torch.autograd.backward(results, [torch.ones_like(result) for result in results])
+        sum(result.square().sum() for result in results).backward()
     assert problem["layer"].weight_hh_l0.grad.isfinite().all()
 
 

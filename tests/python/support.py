@@ -12,6 +12,13 @@ import torch
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
 
+def reseed():
+    """`torch.manual_seed(0)`, which spends milliseconds on the devices that are not there."""
+    torch.default_generator.manual_seed(0)
+    if torch.cuda.is_available():
+        torch.cuda.manual_seed_all(0)
+
+
 def relative_error(got, want):
     """‖got − want‖ / ‖want‖ in float64: ‖got‖ if `want` is zero, and NaN if either holds one."""
     assert got.shape == want.shape

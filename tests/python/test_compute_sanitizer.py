@@ -11,6 +11,7 @@ import pytest
 import ctc_sweep
 import recurrent_sweep
 import reduce_sweep
+import transducer_sweep
 import window_sweep
 from window_support import check_conv, check_pool
 
@@ -24,7 +25,9 @@ def test_the_window_sweep_is_right(device):
 @pytest.mark.parametrize(
     ("sweep", "tool"),
     [
-        *itertools.product([ctc_sweep, window_sweep], ["memcheck", "racecheck", "synccheck"]),
+        *itertools.product(
+            [ctc_sweep, transducer_sweep, window_sweep], ["memcheck", "racecheck", "synccheck"]
+        ),
         *itertools.product([recurrent_sweep], ["memcheck", "synccheck"]),
         (reduce_sweep, "memcheck"),
     ],
@@ -32,7 +35,7 @@ def test_the_window_sweep_is_right(device):
 def test_the_sweep_is_clean(sweep, tool):
     options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=seqfuse"]
     result = subprocess.run(
-        ["compute-sanitizer", *options, sys.executable, sweep.__file__],
+        ["compute-sanitizer", *options, sys.executable, sweep.__file__, tool],
         # Without the caching allocator, each tensor has bounds of its own.
         env={**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": str(int(tool == "memcheck"))},
         capture_output=True,

@@ -32,6 +32,11 @@ sizes = st.integers(1, 6)
 grad_modes = st.sampled_from([torch.enable_grad, torch.no_grad, torch.inference_mode])
 
 
+def randn(shape, device, dtype):
+    """The same values on each device, with no wait for it."""
+    return torch.randn(shape).to(device, dtype, non_blocking=True)
+
+
 def laid_out(draw, tensor):
     """With its axes in any order in memory, or with gaps."""
     if draw(st.integers(0, 5)) == 0:
@@ -65,7 +70,10 @@ def under(mode, device, narrow, function):
 def draw_state(draw, name, shapes, like):
     if draw(st.booleans()):
         return None, []
-    parts = [torch.randn(shape).to(like).requires_grad_(draw(st.booleans())) for shape in shapes]
+    parts = [
+        randn(shape, like.device, like.dtype).requires_grad_(draw(st.booleans()))
+        for shape in shapes
+    ]
     return (tuple(parts), parts) if name.startswith("lstm") else (parts[0], parts[:1])
 
 
@@ -81,12 +89,13 @@ def test_layers(device, name, data):
     options = {option: draw(st.booleans()) for option in ("bias", "batch_first", "bidirectional")}
     if name == "lstm" and draw(st.booleans()):
         options["proj_size"] = hidden // 2
-    layer = LAYERS[name](features, hidden, draw(st.integers(1, 3)), **options).to(device, dtype)
+    layer = LAYERS[name](features, hidden, draw(st.integers(1, 3)), **options)
+    layer.to(device, dtype, non_blocking=True)
     layer.requires_grad_(draw(st.booleans()))
     form = draw(st.sampled_from(["padded", "packed", "unbatched"]))
     rows = [] if form == "unbatched" else [batch]
     frames = [*rows, steps] if layer.batch_first else [steps, *rows]
-    x = laid_out(draw, torch.randn(*frames, features).to(device, input_dtype)).requires_grad_()
+    x = laid_out(draw, randn((*frames, features), device, input_dtype)).requires_grad_()
     parts = layer.num_layers * (1 + layer.bidirectional)
     shapes = [(parts, *rows, layer.proj_size or hidden), (parts, *rows, hidden)]
     hx, state = draw_state(draw, name, shapes, x if draw(st.booleans()) else layer.weight_hh_l0)
@@ -109,10 +118,11 @@ def test_cells(device, name, data):
     dtype, input_dtype, narrow = draw_precision(draw, device)
     assume(name != "rnn_relu_cell" or (narrow or dtype).itemsize > 2)
     steps, features, hidden = draw(st.tuples(st.integers(1, 3), sizes, st.integers(1, 20)))
-    cell = CELLS[name](features, hidden, bias=draw(st.booleans())).to(device, dtype)
+    cell = CELLS[name](features, hidden, bias=draw(st.booleans()))
+    cell.to(device, dtype, non_blocking=True)
     cell.requires_grad_(draw(st.booleans()))
     rows = draw(st.lists(sizes, max_size=1))
-    x = laid_out(draw, torch.randn(steps, *rows, features).to(device, input_dtype))
+    x = laid_out(draw, randn((steps, *rows, features), device, input_dtype))
     x.requires_grad_(draw(st.booleans()))
     hx, state = draw_state(draw, name, [(*rows, hidden)] * 2, x)
 
@@ -277,7 +287,7 @@ def test_ctc_loss(device, data):
     draw = data.draw
     steps, batch, classes = draw(st.tuples(st.integers(1, 12), sizes, st.integers(2, 6)))
     dtype = draw(st.sampled_from([torch.float32, torch.float64]))
-    scores = laid_out(draw, torch.randn(steps, batch, classes).to(device, dtype)).requires_grad_()
+    scores = laid_out(draw, randn((steps, batch, classes), device, dtype)).requires_grad_()
     blank = draw(st.sampled_from([0, classes - 1]))
     frames = [draw(st.just(steps) | st.integers(0, steps)) for _ in range(batch)]
     counts = [draw(st.integers(0, 4)) for _ in range(batch)]
@@ -325,7 +335,7 @@ def draw_window(draw, dims, **most):
 def draw_signal(draw, dims, channels, device, dtype):
     shape = [*draw(st.lists(st.integers(1, 3), max_size=1)), channels]
     shape += [draw(st.just(1) | st.integers(4, 12)) for _ in range(dims)]
-    return laid_out(draw, torch.randn(shape).to(device, dtype)).requires_grad_(draw(st.booleans()))
+    return laid_out(draw, randn(shape, device, dtype)).requires_grad_(draw(st.booleans()))
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -338,8 +348,8 @@ def test_depthwise_convolution(device, dims, data):
     channels, multiplier = draw(st.integers(2, 9)), draw(st.integers(1, 2))
     x = draw_signal(draw, dims, channels, device, input_dtype)
     kernel = [draw(st.integers(1, 4)) for _ in range(dims)]
-    weight = laid_out(draw, torch.randn(channels * multiplier, 1, *kernel).to(device, dtype))
-    leaves = [x, weight.requires_grad_(), torch.randn(len(weight)).to(weight).requires_grad_()]
+    weight = laid_out(draw, randn((channels * multiplier, 1, *kernel), device, dtype))
+    leaves = [x, weight.requires_grad_(), randn(len(weight), device, dtype).requires_grad_()]
     leaves = leaves[: draw(st.integers(2, 3))]
     window = draw_window(draw, dims, stride=2, padding=3, dilation=2)
     window["padding"] = draw(st.sampled_from([window["padding"]] * 4 + ["same", "valid"]))

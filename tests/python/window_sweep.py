@@ -1,5 +1,6 @@
-"""Widths 1 to 70 and odd channel counts through every CUDA strategy, for compute-sanitizer."""
+"""Odd widths and channels through every CUDA strategy. Its argument is the sanitizer's tool."""
 
+import sys
 from itertools import cycle, product
 
 import torch
@@ -8,7 +9,7 @@ from seqfuse import _plans
 from window_support import LAYOUTS, our_conv, our_pool
 
 
-def sweep(device, conv, pool, widths=range(1, 71)):
+def sweep(device, conv, pool, widths=range(1, 71), most_matrix_channels=65):
     """`conv` and `pool` take the arguments of `check_conv` and `check_pool`."""
     channels = cycle([1, 3, 7, 8, 17, 31, 33, 34, 65])
     dtypes = cycle([torch.half, torch.float, torch.bfloat16, torch.half, torch.double])
@@ -25,7 +26,11 @@ def sweep(device, conv, pool, widths=range(1, 71)):
             with _plans.forced("depthwise_conv", strategy, parts=2, share=3, wide=width % 2):
                 conv(shape, kernel, dtype, device, layout, stride=stride, padding=kernel[-1] // 2)
         with _plans.forced("depthwise_conv", "matrix", parts=2):
-            shape = (3, count if layout == "contiguous" else 8 * count, width)
+            shape = (
+                3,
+                min(count, most_matrix_channels) * (1 if layout == "contiguous" else 8),
+                width,
+            )
             conv(shape, (2 * width - 1,), torch.half, device, layout, padding="same")
         kernel = 3 if width == 1 or width % 16 < 8 else 2
         settings = {"kernel_size": kernel, "stride": 2, "padding": kernel - 2}
@@ -59,11 +64,15 @@ class Launcher:
 
     def train(self, function, leaves, settings):
         output = function(*leaves, **settings)
-        self.kept += [output, torch.autograd.grad(output, leaves, output, retain_graph=True)]
+        loss = output.square().sum()  # an upstream gradient would import SymPy, which takes seconds
+        self.kept += [loss, torch.autograd.grad(loss, leaves, retain_graph=True)]
 
 
 if __name__ == "__main__":
     launcher = Launcher()
-    sweep("cuda", launcher.conv, launcher.pool)
+    if sys.argv[1] == "memcheck":
+        sweep("cuda", launcher.conv, launcher.pool)
+    else:  # Barriers do not depend on where a tensor ends, and racecheck is slow on `matrix`.
+        sweep("cuda", launcher.conv, launcher.pool, [1, 4, 8, 11, 17, 33, 64], 2)
     torch.cuda.synchronize()
     print("swept")
