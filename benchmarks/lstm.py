@@ -56,6 +56,7 @@ STEP_SHAPES = [
 CARDS = {
     "a100": {"architecture": 80, "multiprocessors": 108, "shared_bytes": 164 * 1024},
     "l4": {"architecture": 80, "multiprocessors": 58, "shared_bytes": 100 * 1024},
+    "t4": {"architecture": 75, "multiprocessors": 40, "shared_bytes": 64 * 1024},
 }
 
 

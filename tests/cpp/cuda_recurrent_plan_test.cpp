@@ -120,7 +120,6 @@ TEST(CudaRecurrentPlan, WhatCannotBeResidentTakesALaunchAStep) {
   EXPECT_EQ(plan_of(problem_of(4, 2064), h100()).kernel, nullptr);
   EXPECT_EQ(plan_of(problem_of(4, 1024), l4(), {"polled", {}}).kernel, nullptr);
   EXPECT_EQ(plan_of(problem_of(4, 64), l4(), {"cluster", {}}).kernel, nullptr);
-  EXPECT_EQ(plan_of(problem_of(4, 64), h100(), {"", {{"architecture", 75}}}).kernel, nullptr);
   EXPECT_EQ(plan_of(problem_of(4, 64, Dtype::kFloat64), h100()).kernel, nullptr);
 }
 
@@ -129,6 +128,14 @@ TEST(CudaRecurrentPlan, WithoutTf32OnlyExactKernelsRun) {
   EXPECT_FALSE(plan_of(problem, h100()).kernel->is_exact);
   problem.allows_tf32 = false;
   EXPECT_TRUE(plan_of(problem, h100()).kernel->is_exact);
+}
+
+TEST(CudaRecurrentPlan, AT4HasNeitherBfloat16NorTf32) {
+  const Device t4{{75, 40, 64 * kKiB, 64 * kKiB, /*has_wgmma=*/false}};
+  EXPECT_EQ(plan_of(problem_of(32, 256), t4).strategy, Strategy::kPersistent);
+  EXPECT_EQ(plan_of(problem_of(32, 256, Dtype::kBFloat16), t4).kernel, nullptr);
+  const Plan plan = plan_of(problem_of(32, 64, Dtype::kFloat32), t4);
+  EXPECT_TRUE(plan.kernel->is_exact && plan.declines_tf32);
 }
 
 TEST(CudaRecurrentPlan, ATeamsUnitsFitItsMailboxes) {

@@ -1,4 +1,4 @@
-// Tensor-core products, from sm_80 on.
+// Tensor-core products: of float16 from sm_75 on, and of other types from sm_80 on.
 #pragma once
 
 #include <cstdint>
@@ -28,13 +28,31 @@ __device__ float2 unpack_pair(uint32_t pair) {
   }
 }
 
+// mma_16x8x16 with a depth of 8: a0 and a1 are as its a[0] and a[1].
+template <class T>
+__device__ void mma_16x8x8([[maybe_unused]] float (&d)[4], [[maybe_unused]] uint32_t a0,
+                           [[maybe_unused]] uint32_t a1, [[maybe_unused]] uint32_t b) {
+#define SEQFUSE_MMA(type)                                            \
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32." type "." type \
+               ".f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"   \
+               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])      \
+               : "r"(a0), "r"(a1), "r"(b))
+  if constexpr (std::is_same_v<T, __half>) {
+    SEQFUSE_MMA("f16");
+  } else {
+#if __CUDA_ARCH__ >= 800
+    SEQFUSE_MMA("bf16");
+#endif
+  }
+#undef SEQFUSE_MMA
+}
+
 // d (16 x 8) += a (16 x 16) * b (16 x 8), by a whole warp. With r = lane / 4 and q = lane % 4:
 //   a[i] is row r + 8 * (i % 2), columns 2q + 8 * (i / 2) and the next;
 //   b0 is column r, rows 2q and the next; b1 is 8 rows further;
 //   d[i] is row r + 8 * (i / 2), column 2q + i % 2.
 template <class T>
-__device__ void mma_16x8x16([[maybe_unused]] float (&d)[4], [[maybe_unused]] const uint32_t (&a)[4],
-                            [[maybe_unused]] uint32_t b0, [[maybe_unused]] uint32_t b1) {
+__device__ void mma_16x8x16(float (&d)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #if __CUDA_ARCH__ >= 800
 #define SEQFUSE_MMA(type)                                               \
   asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type   \
@@ -48,25 +66,9 @@ __device__ void mma_16x8x16([[maybe_unused]] float (&d)[4], [[maybe_unused]] con
     SEQFUSE_MMA("bf16");
   }
 #undef SEQFUSE_MMA
-#endif
-}
-
-// The same with a depth of 8: a0 and a1 are as a[0] and a[1] above.
-template <class T>
-__device__ void mma_16x8x8([[maybe_unused]] float (&d)[4], [[maybe_unused]] uint32_t a0,
-                           [[maybe_unused]] uint32_t a1, [[maybe_unused]] uint32_t b) {
-#if __CUDA_ARCH__ >= 800
-#define SEQFUSE_MMA(type)                                            \
-  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32." type "." type \
-               ".f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"   \
-               : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])      \
-               : "r"(a0), "r"(a1), "r"(b))
-  if constexpr (std::is_same_v<T, __half>) {
-    SEQFUSE_MMA("f16");
-  } else {
-    SEQFUSE_MMA("bf16");
-  }
-#undef SEQFUSE_MMA
+#else
+  mma_16x8x8<T>(d, a[0], a[1], b0);
+  mma_16x8x8<T>(d, a[2], a[3], b1);
 #endif
 }
 

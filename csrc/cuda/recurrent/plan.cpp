@@ -51,9 +51,8 @@ bool has_exact_steps(const Problem& problem) {
          problem.batch * weights <= kMostMultiplyAdds;
 }
 
-bool can_scale(const Problem& problem, const Device& device) {
+bool can_scale(const Problem& problem) {
   return problem.dtype == Dtype::kFloat32 && problem.allows_tf32 &&
-         device.limits.architecture >= 80 &&
          problem.padded_hidden * problem.directions * problem.cell.sums() <= kLongestScaledRow;
 }
 
@@ -71,8 +70,15 @@ int Device::resident_teams(Exchange exchange, int blocks, int stacked) const {
 Plan choose_plan(const Problem& problem, Device device, const PlanOverrides& overrides,
                  const CostModel& model) {
   shrink(device, overrides);
+  if (problem.allows_tf32 && device.limits.architecture < 80) {  // where cuDNN is exact too
+    Problem exact = problem;
+    exact.allows_tf32 = false;
+    Plan plan = choose_plan(exact, device, overrides, model);
+    plan.declines_tf32 = true;
+    return plan;
+  }
   const auto scales = [&](bool pays) {
-    return can_scale(problem, device) && overrides.value_or("scaled", pays) != 0;
+    return can_scale(problem) && overrides.value_or("scaled", pays) != 0;
   };
   Plan stepwise, fused{Strategy::kFused}, single{Strategy::kSingle}, direct{Strategy::kDirect};
   stepwise.declines_tf32 = direct.declines_tf32 = has_exact_steps(problem);

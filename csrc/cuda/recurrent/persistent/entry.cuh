@@ -13,8 +13,9 @@ namespace seqfuse::cuda::recurrent {
 template <class Block, int kBlocksPerMultiprocessor>
 __global__ void __launch_bounds__(Block::kThreads, kBlocksPerMultiprocessor)
     run_block([[maybe_unused]] const __grid_constant__ typename Block::Arguments arguments) {
-#if __CUDA_ARCH__ >= 800
-  if constexpr (Block::kExchange == Exchange::kPolled || __CUDA_ARCH__ >= 900) {
+#ifdef __CUDA_ARCH__
+  if constexpr (__CUDA_ARCH__ >=
+                (Block::kExchange == Exchange::kPolled ? Block::Types::kLeastArchitecture : 900)) {
     extern __shared__ uint4 memory[];
     auto* shared = reinterpret_cast<typename Block::Shared*>(memory);
     auto* boxes = reinterpret_cast<typename Block::Channel::Box*>(shared + 1);

@@ -19,6 +19,8 @@ struct KernelTypes {
   static constexpr int kPlanes = kPlanes_, kGates = Cell::kTraits.gates;
   static constexpr bool kScaled = sizeof(T) == 4 && std::is_same_v<Operand, __half>;
   static constexpr bool kIsExact = kScaled && kPlanes == 2;
+  // sm_75 has neither bfloat16 nor TF32.
+  static constexpr int kLeastArchitecture = std::is_same_v<T, __half> || kIsExact ? 750 : 800;
   // cuDNN keeps a narrow RNN's product in float32. With one gate there is room for exact weights.
   static constexpr int kForwardWeightPlanes = kScaled && kGates == 1 ? 2 : kPlanes;
   using Math = std::conditional_t<kIsExact, ExactMath, FastMath<T>>;
@@ -54,11 +56,14 @@ using ForwardTypes =
     std::conditional_t<sizeof(T) == 4 && Cell::kTraits.range == OutputRange::kAny,
                        KernelTypes<Cell, T, 2, __nv_bfloat16>, KernelTypes<Cell, T>>;
 
-// From sm_80 on, as are the kernels that call it.
 template <class Integer>
 __device__ Integer largest_of_warp(Integer value) {
 #if __CUDA_ARCH__ >= 800
   value = __reduce_max_sync(kAllLanes, value);
+#else
+#pragma unroll
+  for (int other = 1; other < kWarpSize; other *= 2)
+    value = max(value, __shfl_xor_sync(kAllLanes, value, other));
 #endif
   return value;
 }

@@ -17,7 +17,8 @@ bool can_be_persistent(const Problem& problem, const Device& device) {
   // The table of turns has 16 bytes a place, also where a packed batch has no frame.
   const int64_t table_bytes = 16 * places, gate_bytes = 2 * problem.frames * problem.cell.sums() *
                                                         problem.directions * problem.padded_hidden;
-  return problem.dtype != Dtype::kFloat64 && device.limits.architecture >= 80 &&
+  return problem.dtype != Dtype::kFloat64 &&
+         (device.limits.architecture >= 80 || problem.dtype != Dtype::kBFloat16) &&
          places * problem.padded_hidden <= std::numeric_limits<uint32_t>::max() &&
          table_bytes <= std::max(gate_bytes, kSmallTableBytes);
 }

@@ -21,8 +21,9 @@ void prepare_tables_and_mail(const Context& context, const Plan& plan, Pass pass
   teams.tile_steps = context.array<int>(count * plan.tiles);
   if (mail_bytes(plan) > 0) teams.mail = context.memory->allocate(mail_bytes(plan));
   // Loads return in order, so an input from memory holds up the polls behind it, by up to 0.4 µs.
-  // More tiles hide that, and prefetching would only cost them time.
-  teams.prefetches = plan.tiles <= (pass == Pass::kForward ? 2 : 1);
+  // More tiles hide that, and prefetching would only cost them time, unless each copy waits.
+  teams.prefetches =
+      plan.tiles <= (pass == Pass::kForward ? 2 : 1) || device_limits().architecture < 80;
   schedule_turns(recurrence, pass, state_stride, teams, context.stream);
 }
 

@@ -8,9 +8,11 @@ namespace {
 template <class Block, int kBlocksPerMultiprocessor>
 __global__ void __launch_bounds__(Block::kThreads, kBlocksPerMultiprocessor)
     run_solo([[maybe_unused]] const __grid_constant__ typename Block::Arguments arguments) {
-#if __CUDA_ARCH__ >= 800
-  extern __shared__ uint4 memory[];
-  Block(arguments, *reinterpret_cast<typename Block::Shared*>(memory)).run();
+#ifdef __CUDA_ARCH__
+  if constexpr (__CUDA_ARCH__ >= Block::Types::kLeastArchitecture) {
+    extern __shared__ uint4 memory[];
+    Block(arguments, *reinterpret_cast<typename Block::Shared*>(memory)).run();
+  }
 #endif
 }
 

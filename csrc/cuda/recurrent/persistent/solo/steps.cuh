@@ -84,7 +84,12 @@ class SoloSteps {
         const auto next_input = block.read(next, (row + 1) % kSoloRing);
         block.multiply(turn, row % 2);
         block.store(turn, input, result);
-        traffic.fetch(later, row % kSoloRing);
+        if constexpr (kCopiesAreAsync) {
+          traffic.fetch(later, row % kSoloRing);
+        } else {  // a copy that waits must find its data in the cache
+          traffic.prefetch(later);
+          traffic.fetch(*turns_[row + 2], (row + 2) % kSoloRing);
+        }
         commit_copies();
         await_copies<kSoloRing - 2>();
         turn = next;
