@@ -1,7 +1,8 @@
 """The transducer's losses against the stock joiner and torchaudio's loss, with all gradients.
 
 Lengths fall from full to half. A CPU gets an eighth of each named batch. Each row also has our
-gradient's error, each side's peak memory, and our time with one class more.
+gradient's error, each side's peak memory, and our time with one class more. The joiner's has our
+time on a trained model's values too.
 """
 
 import random
@@ -67,6 +68,25 @@ def random_problem(shape: Shape, like: Tensor) -> tuple[list[Tensor], list[Tenso
     return [x.to(like) for x in floats], [x.to(like.device, torch.int32) for x in integers]
 
 
+def with_one_class_more(floats: list[Tensor]) -> list[Tensor]:
+    """In front. The rest stays, since the values decide how many cells the gradient needs."""
+    return [*floats[:-2], *(torch.cat([torch.zeros_like(x[:1]), x]) for x in floats[-2:])]
+
+
+def trained_values(floats: list[Tensor], integers: list[Tensor]) -> list[Tensor]:
+    """Each frame knows the label that is due, and the predictor the one that was just emitted."""
+    encoded, predicted, weight, bias = floats
+    targets, frames, counts = (x.long() for x in integers)
+    codes = weight.sign()
+    steps = torch.arange(encoded.shape[1], device=encoded.device)
+    due = targets.gather(
+        1, (steps * counts[:, None] // frames[:, None]).minimum(counts[:, None] - 1)
+    )
+    last = F.pad(codes[targets], (0, 0, 1, 0))
+    blank = F.pad(bias.new_full((1,), 13), (len(bias) - 1, 0))
+    return [codes[due] + encoded / 4, predicted / 4 - last, codes * 32 / codes.shape[1], blank]
+
+
 def step_of(loss: Callable[..., Tensor], floats: list[Tensor], integers: list[Tensor]) -> Step:
     leaves = [x.detach().requires_grad_() for x in floats]
     return training_step(
@@ -96,7 +116,7 @@ def measure(options: Options, name: str, shape: Shape, dtype: str) -> list[Row]:
     if name in SHAPES and options.device.type == "cpu":
         shape = -(-shape[0] // 8), *shape[1:]
     floats, integers = random_problem(shape, like)
-    odd, odd_integers = random_problem((*shape[:4], shape[4] + 1), like)
+    odd, odd_integers = with_one_class_more(floats), [integers[0] + 1, *integers[1:]]
     # torchaudio has no other dtypes.
     stock_dtype = like.dtype if dtype == "fp16" else torch.float
 
@@ -115,6 +135,9 @@ def measure(options: Options, name: str, shape: Shape, dtype: str) -> list[Row]:
         step_of(seqfuse.joint_rnnt_loss, odd, odd_integers),
     )
     joint[2]["unfused_us"] = options.timer.kernel_time(step_of(unfused, floats, integers))
+    joint[2]["trained_us"] = options.timer.kernel_time(
+        step_of(seqfuse.joint_rnnt_loss, trained_values(floats, integers), integers)
+    )
     logits = joiner(*floats)
     alone = compare(
         options,

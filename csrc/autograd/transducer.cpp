@@ -1,5 +1,7 @@
 #include "ops/transducer.h"
 
+#include <ATen/ops/linear.h>
+#include <seqfuse/reduce.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -61,7 +63,7 @@ class ArcScores : public torch::autograd::Function<ArcScores> {
     variable_list saved = list_source(input, predicted, weight, bias);
     *results = options.run_kernels(saved);
     saved.insert(saved.end(), {options.extents, options.classes, options.seed.value_or(Tensor()),
-                               std::get<1>(*results)});
+                               std::get<0>(*results), std::get<1>(*results)});
     context->save_for_backward(std::move(saved));
     context->saved_data["activation"] = options.activation;
     context->saved_data["dropout"] = options.dropout;
@@ -95,7 +97,7 @@ class ArcScores : public torch::autograd::Function<ArcScores> {
         needs[i] = operands[i].defined() && context->needs_input_grad(edge++);
       const at::AutoDispatchBelowADInplaceOrView guard;
       const auto [input, predicted, weight, bias] = options.pass(operands, [&](const auto&... all) {
-        return ops::arc_scores_backward().call(upstream[0], saved[7], all..., needs);
+        return ops::arc_scores_backward().call(upstream[0], saved[7], saved[8], all..., needs);
       });
       gradients = {input, predicted, weight, bias};
     }
@@ -124,9 +126,55 @@ TwoTensors differentiable_scores(const Tensor& input, const OptionalTensor& pred
   return results;
 }
 
-TwoTensors sweep_lattice(const Tensor& scores, const Tensor& extents, double fastemit, bool save) {
+Tensor without_nan(const Tensor& frames) { return frames.nan_to_num(0, 0, 0); }
+
+Tensor run_frame_logits(const Tensor& input, const Tensor& weight, const OptionalTensor& bias) {
   const at::AutoDispatchBelowADInplaceOrView guard;
-  return ops::transducer_lattice().call(scores, extents, fastemit, save);
+  return ops::frame_logits().call(input, weight, bias);
+}
+
+// A NaN in a frame that counts reaches the weight through the logits' gradient.
+class FrameLogits : public torch::autograd::Function<FrameLogits> {
+ public:
+  static constexpr bool is_traceable = true;
+
+  static Tensor forward(AutogradContext* context, const Tensor& input, const Tensor& weight,
+                        const OptionalTensor& bias) {
+    context->save_for_backward({input, weight});
+    context->saved_data["has_bias"] = bias.has_value();
+    return run_frame_logits(input, weight, bias);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& upstream) {
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const variable_list saved = context->get_saved_variables();
+    const Tensor &input = saved[0], &weight = saved[1];
+    const Tensor rows =
+        upstream[0].reshape_symint({input.sym_size(0) * input.sym_size(1), weight.sym_size(0)});
+    variable_list gradients(3);
+    if (context->needs_input_grad(1)) gradients[1] = rows.t().mm(without_nan(input).flatten(0, 1));
+    if (context->needs_input_grad(0)) gradients[0] = rows.mm(weight).view_symint(input.sym_sizes());
+    if (context->saved_data["has_bias"].toBool() && context->needs_input_grad(2))
+      gradients[2] = seqfuse::sum(rows, ReduceOptions().dim({0}).dtype(rows.scalar_type()));
+    return gradients;
+  }
+};
+
+template <bool kUnderTransform>
+Tensor differentiable_logits(const Tensor& input, const Tensor& weight,
+                             const OptionalTensor& bias) {
+  const variable_list operands{input, weight, bias.value_or(Tensor())};
+  if (kUnderTransform || has_tangent(operands))  // the second term brings back the NaNs
+    return at::linear(without_nan(input), weight, bias).add(input.detach().mul(0).sum(2, true));
+  if (!at::GradMode::is_enabled() || !torch::autograd::any_variable_requires_grad(operands))
+    return run_frame_logits(input, weight, bias);
+  return FrameLogits::apply(input, weight, if_defined(operands[2]));
+}
+
+TwoTensors sweep_lattice(const Tensor& scores, const Tensor& extents, double fastemit, bool coarse,
+                         bool save) {
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  return ops::transducer_lattice().call(scores, extents, fastemit, coarse, save);
 }
 
 // The forward pass computes the gradient.
@@ -135,9 +183,9 @@ class TransducerLattice : public torch::autograd::Function<TransducerLattice> {
   static constexpr bool is_traceable = true;
 
   static Tensor forward(AutogradContext* context, const Tensor& scores, const Tensor* extents,
-                        double fastemit, Tensor* gradient) {
+                        double fastemit, bool coarse, Tensor* gradient) {
     Tensor losses;
-    std::tie(losses, *gradient) = sweep_lattice(scores, *extents, fastemit, /*save=*/true);
+    std::tie(losses, *gradient) = sweep_lattice(scores, *extents, fastemit, coarse, /*save=*/true);
     context->save_for_backward({scores, *extents, *gradient});
     context->saved_data["fastemit"] = fastemit;
     return losses;
@@ -145,7 +193,7 @@ class TransducerLattice : public torch::autograd::Function<TransducerLattice> {
 
   static variable_list backward(AutogradContext* context, const variable_list& upstream) {
     const variable_list saved = context->get_saved_variables();
-    variable_list gradients(4);  // only the scores have one
+    variable_list gradients(5);  // only the scores have one
     if (needs_composite_backward(upstream)) {
       const double fastemit = context->saved_data["fastemit"].toDouble();
       gradients[0] = composite_backward(saved[0], upstream, [&](at::TensorList scores) {
@@ -160,13 +208,13 @@ class TransducerLattice : public torch::autograd::Function<TransducerLattice> {
 
 template <bool kUnderTransform>
 TwoTensors differentiable_lattice(const Tensor& scores, const Tensor& extents, double fastemit,
-                                  bool save) {
+                                  bool coarse, bool save) {
   if (kUnderTransform || has_tangent(scores))
     return {composite_transducer_lattice(scores, extents, fastemit), extents.new_empty({0})};
   if (!at::GradMode::is_enabled() || !scores.requires_grad())
-    return sweep_lattice(scores, extents, fastemit, save);
+    return sweep_lattice(scores, extents, fastemit, coarse, save);
   Tensor gradient;
-  const Tensor losses = TransducerLattice::apply(scores, &extents, fastemit, &gradient);
+  const Tensor losses = TransducerLattice::apply(scores, &extents, fastemit, coarse, &gradient);
   // What is returned has to match the Meta kernel's, whether or not autograd saved anything.
   return {losses, save ? gradient : gradient.new_empty({0})};
 }
@@ -177,11 +225,13 @@ TORCH_LIBRARY_IMPL(seqfuse, Autograd, m) {
   m.impl("_arc_classes", torch::CppFunction::makeFallthrough());
   m.impl("_arc_scores", TORCH_FN(differentiable_scores<false>));
   m.impl("_arc_scores_backward", torch::autograd::autogradNotImplementedFallback());
+  m.impl("_frame_logits", TORCH_FN(differentiable_logits<false>));
   m.impl("_transducer_lattice", TORCH_FN(differentiable_lattice<false>));
 }
 
 TORCH_LIBRARY_IMPL(seqfuse, FuncTorchDynamicLayerFrontMode, m) {
   m.impl("_arc_scores", TORCH_FN(differentiable_scores<true>));
+  m.impl("_frame_logits", TORCH_FN(differentiable_logits<true>));
   m.impl("_transducer_lattice", TORCH_FN(differentiable_lattice<true>));
 }
 

@@ -61,24 +61,26 @@ struct ArcClassesProblem {
       labels[-1] = target.fits ? target.count : 1;
     }
     for (int arc = lane; arc < arcs; arc += lanes) own[arc] = arc == 0 ? scores.blank : -1;
-    for (int i = lane; i < target.count; i += lanes) {  // for now, whether the label is new
-      int first = 0;
-      for (const int label = target.label(i); target.label(first) != label;) ++first;
-      labels[i] = first == i ? 1 : 0;
+    for (int i = lane; i < target.count; i += lanes) {  // for now, each label where it is new
+      const int label = target.label(i);
+      int earlier = 0;
+      for (int j = 0; j < i; ++j) earlier += target.label(j) == label ? 1 : 0;
+      labels[i] = earlier == 0 ? label : scores.classes;
     }
     wait();
     for (int i = lane; i < target.count; i += lanes) {
-      if (labels[i] == 0) continue;
       int arc = 1;
-      for (int j = 0; j < i; ++j) arc += labels[j];
-      if (arc < arcs) own[arc] = target.label(i);
+      for (int j = 0; j < target.count; ++j) arc += labels[j] < labels[i] ? 1 : 0;
+      if (labels[i] < scores.classes && arc < arcs) own[arc] = labels[i];
     }
     wait();
     for (int i = lane; i <= targets.width; i += lanes) {
+      const auto label = unsigned(target.label(i));
       int arc = 1;
-      for (const int label = target.label(i);
-           i < target.count && arc + 1 < arcs && own[arc] != label;)
-        ++arc;
+      for (int last = i < target.count ? arcs - 1 : 1; arc < last;) {
+        const int middle = (arc + last) / 2;
+        unsigned(own[middle]) < label ? arc = middle + 1 : last = middle;
+      }
       labels[i] = arc;
     }
   }

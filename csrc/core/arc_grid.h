@@ -1,7 +1,7 @@
 // The lattice of a loss as a grid of cells, [batch, frames, columns]. A cell has a row of logits,
 // of which the loss needs only a few classes: its arcs. The transducer has a column for each prefix
 // of the target, and a cell's arcs are the blank and the next label. CTC has one column, whose arcs
-// are the blank and the target's distinct labels.
+// are the blank and the target's distinct labels, in ascending order.
 #pragma once
 
 #include <cstdint>

@@ -57,8 +57,8 @@ struct ArcScores {
                          : static_cast<const Real*>(scores)[at];
   }
 
-  // Writes every `step`th arc's score from `arc` on. `logit(class)` reads the row, and `sum` is of
-  // e^(logit - top), so 0 if all are -inf.
+  // Writes every `step`th arc's score from `arc` on. `logit(arc, class)` reads the row, and `sum`
+  // is of e^(logit - top), so 0 if all are -inf.
   template <class Real, class Logit>
   SEQFUSE_INLINE void write_scores(const ArcCell& cell, Real top, Real sum, int arc, int step,
                                    const Logit& logit) const {
@@ -67,7 +67,7 @@ struct ArcScores {
     for (; arc < grid.arcs; arc += step) {
       const int own = grid.class_of(cell, arc);
       if (own < 0) continue;
-      const double value = (double(logit(own)) - top) - excess;
+      const double value = (double(logit(arc, own)) - top) - excess;
       const int64_t at = int64_t{cell.index} * grid.arcs + arc;
       if (is_transducer) {
         static_cast<double*>(scores)[at] = value;
@@ -91,13 +91,16 @@ struct ArcGradient : ArcScores {
     return std::abs(score<double>(last, 0));
   }
 
+  // Of a transducer's cell: its posterior, times that weight.
+  SEQFUSE_INLINE double size_of(int index) const {
+    return std::abs(score<double>(index, 0)) + std::abs(score<double>(index, 1));
+  }
+
   // Whether the cell is in use, and not among those that together hold a negligible posterior.
   SEQFUSE_INLINE bool matters(const ArcCell& cell) const {
     if (cell.index < 0 || !is_transducer) return cell.index >= 0;
-    const double own =
-        std::abs(score<double>(cell.index, 0)) + std::abs(score<double>(cell.index, 1));
     const double cells = double(grid.frames_of(cell.sample)) * grid.columns_of(cell.sample);
-    const double spare = own * cells - negligible * weight_of(cell.sample);
+    const double spare = size_of(cell.index) * cells - negligible * weight_of(cell.sample);
     return !(spare <= 0);  // NaN matters
   }
 

@@ -9,6 +9,22 @@ namespace seqfuse {
 
 enum class Activation : uint8_t { kNone, kTanh, kRelu };
 
+// For scalars and vectors. NaN stays.
+template <class Math, class Value>
+SEQFUSE_INLINE Value activate(Activation activation, Value sum) {
+  if (activation == Activation::kTanh) return Math::tanh(sum);
+  return activation == Activation::kRelu ? (sum < 0 ? Value{} : sum) : sum;
+}
+
+// The gradient of the sum, from that of its activation.
+template <class Math, class Value>
+SEQFUSE_INLINE Value chain(Activation activation, Value gradient, Value sum) {
+  if (activation == Activation::kRelu) return sum <= 0 ? Value{} : gradient;
+  if (activation == Activation::kNone) return gradient;
+  const Value value = Math::tanh(sum);
+  return gradient * (1 - value * value);
+}
+
 // [batch, rows, features], whose rows start at multiples of 16 bytes.
 struct FeatureRows {
   void* data;
@@ -52,8 +68,8 @@ struct JoinerPiece {
   ArcGrid grid;
   const int32_t* cells;  // ascending, then negative
   int64_t count;
-  Dtype dtype;   // of the piece and of the inputs
-  int features;  // a multiple of 16, and the piece's stride
+  Dtype dtype;           // of the piece and of the inputs
+  int features, stride;  // multiples of 16 on a CPU, and of 8 on a GPU
   void* data;
   FeatureRows encoded, predicted;  // the second has no data for CTC
   Activation activation;
@@ -61,27 +77,11 @@ struct JoinerPiece {
 
   template <class T>
   SEQFUSE_INLINE T* row(int64_t index) const {
-    return static_cast<T*>(data) + index * features;
-  }
-
-  // For scalars and vectors. NaN stays.
-  template <class Math, class Value>
-  SEQFUSE_INLINE Value activate(Value sum) const {
-    if (activation == Activation::kTanh) return Math::tanh(sum);
-    return activation == Activation::kRelu ? (sum < 0 ? Value{} : sum) : sum;
-  }
-
-  // The gradient of the sum, from that of its activation.
-  template <class Math, class Value>
-  SEQFUSE_INLINE Value chain(Value gradient, Value sum) const {
-    if (activation == Activation::kRelu) return sum <= 0 ? Value{} : gradient;
-    if (activation == Activation::kNone) return gradient;
-    const Value value = Math::tanh(sum);
-    return gradient * (1 - value * value);
+    return static_cast<T*>(data) + index * stride;
   }
 };
 
-// Adds a piece's gradient, which it may overwrite, to the inputs', which are of its accumulator.
+// Adds a piece's gradient to the inputs', which are of its accumulator.
 struct JoinerGradient : JoinerPiece {
   FeatureRows grad_encoded, grad_predicted;
 };

@@ -32,6 +32,7 @@ struct TransducerProblem {
   double label_factor;   // FastEmit's
   double* losses;        // [batch]
   double* gradient;      // as `scores`, or null
+  bool is_coarse;        // whether the scores come from 16 bits, so that float32 logarithms do
 
   // Without frames, only the empty target has a path.
   SEQFUSE_INLINE double loss_without_frames(int sample) const {

@@ -1,20 +1,15 @@
 // What surrounds every backend's kernels for the transducer and for CTC with its output layer. A
-// backend has a static `run` for each problem of core/arc_*.h, joiner.h and transducer_lattice.h,
-// and
+// backend has a static `run` for each problem of core/arc_*.h and transducer_lattice.h. For logits
+// that come from an output layer, it has
 //
-//   piece_type(dtype)                      in which it multiplies
-//   add_product(sum, a, b)                 adds a·b to `sum`, which is of their accumulator
-//   piece_rows(row_bytes, all_bytes)       the most rows of a piece
-//   list_cells(grid, gradient, most, like) int32: those in use, of which there are at most `most`.
-//   It
-//                                          may leave out those that do not matter to a `gradient`
+//   score_layer(call, problem)
+//   differentiate_layer(call, problem, tables, needs)    whose results may be padded, and wider
 //
 // The backend `void` only allocates, with sizes that may be symbolic.
 #pragma once
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
-#include <ATen/ops/mul.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
@@ -23,7 +18,7 @@
 #include <type_traits>
 
 #include "core/transducer_lattice.h"
-#include "drivers/transducer_pieces.h"
+#include "drivers/transducer_layer.h"
 
 namespace seqfuse::drivers {
 
@@ -89,8 +84,7 @@ struct TransducerKernels {
       problem.scores = scores.mutable_data_ptr();
       problem.softmaxes = softmaxes.mutable_data_ptr();
       if (call.weight.defined()) {
-        Pieces<Backend>(call, problem.grid, list_cells(call, problem.grid, nullptr))
-            .forward(problem);
+        Backend::score_layer(call, problem);
       } else {
         Backend::run(problem);
       }
@@ -99,7 +93,7 @@ struct TransducerKernels {
   }
 
   static std::tuple<Tensor, Tensor, Tensor, Tensor> arc_scores_backward(
-      const Tensor& grad_scores, const Tensor& softmaxes, const Tensor& input,
+      const Tensor& grad_scores, const Tensor& scores, const Tensor& softmaxes, const Tensor& input,
       const OptionalTensor& predicted, const OptionalTensor& weight, const OptionalTensor& bias,
       const Tensor& extents, const Tensor& classes, const OptionalTensor& seed,
       std::string_view activation, double dropout, bool normalize, double clamp,
@@ -108,6 +102,8 @@ struct TransducerKernels {
                                               seed, activation, dropout, normalize, clamp, cells);
     args::check_table(call.op(), "grad_scores", grad_scores, call.shape_with(classes.sym_size(2)),
                       call.score_type(), input);
+    args::check_table(call.op(), "scores", scores, grad_scores.sym_sizes(), call.score_type(),
+                      input);
     args::check_table(call.op(), "softmaxes", softmaxes, call.shape_with(2),
                       args::accumulator_type(input.scalar_type()), input);
     const ArcGradients sources{input, call.predicted, call.weight, call.bias};
@@ -115,7 +111,7 @@ struct TransducerKernels {
     ArcGradients results;
     if constexpr (kComputes) {
       const Guard guard(input);
-      results = compute_gradients(call, grad_scores, softmaxes, needs);
+      results = compute_gradients(call, grad_scores, scores, softmaxes, needs);
     } else {
       for (size_t i = 0; i < needs.size(); ++i)
         results[i] = needs[i] ? empty_gradient(sources[i]) : Tensor();
@@ -125,7 +121,7 @@ struct TransducerKernels {
 
   // Each sample's loss and, if `save` is set, its gradient.
   static std::tuple<Tensor, Tensor> lattice(const Tensor& scores, const Tensor& extents,
-                                            double fastemit, bool save) {
+                                            double fastemit, bool coarse, bool save) {
     args::check_transducer_lattice(scores, extents, fastemit);
     const Tensor losses = at::empty_symint({scores.sym_size(0)}, scores.options());
     const Tensor gradient = save ? at::empty_symint(scores.sym_sizes(), scores.options())
@@ -137,7 +133,7 @@ struct TransducerKernels {
       Backend::run(TransducerProblem{
           args::make_arc_grid("rnnt_loss", scores.sizes(), 0, dense_extents, {}),
           dense_scores.const_data_ptr<double>(), 1 + fastemit, losses.mutable_data_ptr<double>(),
-          static_cast<double*>(mutable_data_or_null(gradient))});
+          static_cast<double*>(mutable_data_or_null(gradient)), coarse});
     }
     return {losses, gradient};
   }
@@ -180,12 +176,6 @@ struct TransducerKernels {
     return {grid, rows, call.normalize, call.is_transducer(), nullptr, nullptr};
   }
 
-  static Tensor list_cells(const args::ArcCall& call, const ArcGrid& grid,
-                           const ArcGradient* gradient) {
-    return Backend::list_cells(
-        grid, gradient, std::min(call.cells.value_or(grid.cells()), grid.cells()), call.extents);
-  }
-
   // Contiguous, but that (N, ·, D) features may be time-first.
   static Tensor empty_gradient(const Tensor& source) {
     return at::empty_like(
@@ -193,17 +183,12 @@ struct TransducerKernels {
   }
 
   static ArcGradients compute_gradients(args::ArcCall& call, const Tensor& grad_scores,
-                                        const Tensor& given_softmaxes, ArcNeeds needs) {
+                                        const Tensor& scores, const Tensor& given_softmaxes,
+                                        ArcNeeds needs) {
     ArcGradient problem{describe(call), nullptr, 0, call.clamp,
                         rounding_of(call.input.scalar_type())};
     const Tensor softmaxes = dense_and_aligned(given_softmaxes);
-    // In float16, most of a softmax's gradient would underflow before the products have summed it.
-    Tensor upstream = grad_scores.contiguous(), unit;
-    if (call.weight.defined() && Backend::piece_type(call.input.scalar_type()) == at::kHalf &&
-        upstream.numel() > 0) {
-      unit = upstream.abs().nan_to_num_(0, 0).max().clamp_min_(1e-30).div_(16);
-      upstream = upstream.div(unit);
-    }
+    const Tensor upstream = grad_scores.contiguous();
     problem.scores = const_cast<void*>(upstream.const_data_ptr());
     problem.softmaxes = const_cast<void*>(softmaxes.const_data_ptr());
     if (!call.weight.defined()) {
@@ -214,8 +199,7 @@ struct TransducerKernels {
       return {result};
     }
     const ArcGradients sums =
-        Pieces<Backend>(call, problem.grid, list_cells(call, problem.grid, &problem))
-            .backward(problem, needs);
+        Backend::differentiate_layer(call, problem, {upstream, scores}, needs);
     const ArcGradients sources{call.input, call.predicted, call.weight, call.bias};
     ArcGradients results;
     for (size_t i = 0; i < needs.size(); ++i) {
@@ -226,9 +210,7 @@ struct TransducerKernels {
         results[i] = sum;
         continue;
       }
-      results[i] = empty_gradient(source);
-      const Tensor unpadded = sum.as_strided(source.sizes(), sum.strides());
-      unit.defined() ? at::mul_out(results[i], unpadded, unit) : results[i].copy_(unpadded);
+      results[i] = empty_gradient(source).copy_(sum.as_strided(source.sizes(), sum.strides()));
     }
     return results;
   }

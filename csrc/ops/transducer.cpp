@@ -2,6 +2,7 @@
 #include "ops/transducer.h"
 
 #include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/linear.h>
 #include <ATen/ops/randint.h>
 #include <seqfuse/ctc.h>
 #include <seqfuse/transducer.h>
@@ -9,6 +10,7 @@
 #include <limits>
 
 #include "ops/autocast.h"
+#include "runtime/plan_hooks.h"
 
 namespace seqfuse {
 namespace {
@@ -80,8 +82,9 @@ Tensor transducer_loss(const args::LogitSource& source, const Tensor& targets,
   args::check_ctc_reduction(reduction, name_of(source.loss()));
   const Arcs arcs = score_arcs(source, targets, lengths, target_lengths, std::nullopt, settings);
   // Autograd turns `save` on if there will be a backward pass.
+  const bool coarse = source.input.element_size() == 2;
   Tensor loss = std::get<0>(
-      ops::transducer_lattice().call(arcs.scores, arcs.extents, fastemit, /*save=*/false));
+      ops::transducer_lattice().call(arcs.scores, arcs.extents, fastemit, coarse, /*save=*/false));
   if (reduction != at::Reduction::None)
     loss = reduction == at::Reduction::Mean ? loss.mean() : loss.sum();
   return loss.to(args::accumulator_type(source.input.scalar_type()));
@@ -105,7 +108,35 @@ Tensor loss_of_joiner(const Tensor& encoded, const Tensor& predicted, const Tens
                          {.blank = blank, .activation = activation, .dropout = dropout});
 }
 
-// The CTC loss itself runs on the arcs as its classes.
+// The logits of a few classes take no more room than CTC's own lattice.
+bool stores_logits(const args::LogitSource& source) {
+  constexpr int64_t kFewClasses = 256;
+  const std::string forced = plan_overrides("linear_ctc_loss").strategy;
+  if (!forced.empty()) return forced == "stored";
+  return source.classes().maybe_as_int().value_or(kFewClasses + 1) <= kFewClasses;
+}
+
+// (T, N, C). The checks are ctc_loss's, under this loss's name.
+Tensor stored_logits(const args::LogitSource& source, const args::CtcBatch& batch, int64_t blank) {
+  const bool is_batch_first = source.input.is_contiguous_or_false();
+  const auto in_order = [&](const Tensor& x) { return is_batch_first ? x.transpose(0, 1) : x; };
+  Tensor logits = in_order(ops::frame_logits().call(in_order(source.input.transpose(0, 1)),
+                                                    source.weight, ops::if_defined(source.bias)));
+  const args::CtcCall call =
+      args::check_ctc_lattice("linear_ctc_loss", logits, batch.targets, batch.input_lengths,
+                              batch.target_lengths, blank, /*normalize=*/true, batch.longest);
+  if (!at::areAnyTensorSubclassLike(
+          {logits, call.targets, call.input_lengths, call.target_lengths}) &&
+      (call.input_lengths.is_cpu() || call.target_lengths.is_cpu())) {
+    CtcScores scores{};
+    CtcTargets targets{};
+    const args::CtcViews checked(call, scores, &targets);
+  }
+  report_plan(call.op, [&] { return c10::str("V=", source.classes(), ": stored"); });
+  return logits;
+}
+
+// With many classes, the CTC loss itself runs on the arcs as its classes.
 Tensor loss_of_frames(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
                       const Tensor& targets, const Tensor& lengths, const Tensor& target_lengths,
                       int64_t blank, int64_t reduction, bool zero_infinity) {
@@ -116,15 +147,20 @@ Tensor loss_of_frames(const Tensor& input, const Tensor& weight, const OptionalT
   const args::CtcBatch batch = args::as_ctc_batch(input, targets, lengths, target_lengths);
   const args::LogitSource source = cast_source(batch.scores.transpose(0, 1), {}, weight, bias);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  auto options = CTCLossOptions()
+                     .reduction(static_cast<at::Reduction::Reduction>(reduction))
+                     .zero_infinity(zero_infinity);
+  source.check();
+  if (stores_logits(source)) {
+    return batch.shaped_as_given(ctc_loss(stored_logits(source, batch, blank), batch.targets,
+                                          batch.input_lengths, batch.target_lengths,
+                                          options.blank(blank)));
+  }
   const Arcs arcs = score_arcs(source, batch.targets, batch.input_lengths, batch.target_lengths,
                                batch.longest, {.blank = blank});
-  return batch.shaped_as_given(
-      ctc_loss(arcs.scores.squeeze(2).transpose(0, 1), arcs.ctc_targets.slice(1, 1),
-               arcs.extents.select(1, 0), arcs.ctc_targets.select(1, 0),
-               CTCLossOptions()
-                   .reduction(static_cast<at::Reduction::Reduction>(reduction))
-                   .zero_infinity(zero_infinity)
-                   .normalize(false)));
+  return batch.shaped_as_given(ctc_loss(arcs.scores.squeeze(2).transpose(0, 1),
+                                        arcs.ctc_targets.slice(1, 1), arcs.extents.select(1, 0),
+                                        arcs.ctc_targets.select(1, 0), options.normalize(false)));
 }
 
 }  // namespace
@@ -181,16 +217,20 @@ TORCH_LIBRARY_FRAGMENT(seqfuse, m) {
   m.def(
       "_arc_classes(str loss, Tensor grid, Tensor targets, Tensor lengths, Tensor target_lengths, "
       "SymInt columns, SymInt classes, int blank, int? longest) -> (Tensor, Tensor, Tensor)");
+  m.def("_frame_logits(Tensor input, Tensor weight, Tensor? bias) -> Tensor");
+  m.impl("_frame_logits",
+         torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(at::linear)));
   const std::string source =
       "Tensor input, Tensor? predicted, Tensor? weight, Tensor? bias, Tensor extents, Tensor "
       "classes, Tensor? seed, str activation, float dropout, bool normalize, float clamp, int? "
       "cells";
   m.def(("_arc_scores(" + source + ") -> (Tensor, Tensor)").c_str());
-  m.def(("_arc_scores_backward(Tensor grad_scores, Tensor softmaxes, " + source +
+  m.def(("_arc_scores_backward(Tensor grad_scores, Tensor scores, Tensor softmaxes, " + source +
          ", bool[4] needs) -> (Tensor, Tensor, Tensor, Tensor)")
             .c_str());
   m.def(
-      "_transducer_lattice(Tensor scores, Tensor extents, float fastemit, bool save) -> (Tensor, "
+      "_transducer_lattice(Tensor scores, Tensor extents, float fastemit, bool coarse, bool save) "
+      "-> (Tensor, "
       "Tensor)");
 }
 

@@ -21,6 +21,14 @@ inline const auto& arc_scores_backward() {
   return op;
 }
 
+// at::linear on (A, B, D) frames, but a frame whose gradient is 0 may hold NaN.
+inline const auto& frame_logits() {
+  using Signature =
+      at::Tensor(const at::Tensor&, const at::Tensor&, const std::optional<at::Tensor>&);
+  static const auto op = find_operator<Signature>("seqfuse::_frame_logits");
+  return op;
+}
+
 inline const auto& transducer_lattice() {
   static const auto op =
       find_operator<decltype(TransducerKernels::lattice)>("seqfuse::_transducer_lattice");

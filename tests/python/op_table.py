@@ -92,14 +92,14 @@ def ctc_inputs(frames, width):
     return [frames_first(frames, width), targets, lengths(frames), target_lengths]
 
 
-def output_layer(features):
-    return [(torch.randn(CLASSES, features) / features**0.5, None), (torch.randn(CLASSES), None)]
+def output_layer(features, classes=CLASSES):
+    return [(torch.randn(classes, features) / features**0.5, None), (torch.randn(classes), None)]
 
 
-def linear_ctc_inputs(frames, width):
+def linear_ctc_inputs(frames, width, classes=CLASSES):
     input, _, *both_lengths = ctc_inputs(frames, width)
     targets = torch.randint(1, CLASSES, (BATCH, LABELS)), 0
-    return [input, *output_layer(width), targets, *both_lengths]
+    return [input, *output_layer(width, classes), targets, *both_lengths]
 
 
 def transducer_integers(frames, classes):
@@ -168,6 +168,11 @@ OPS = [
         "linear_ctc_loss",
         with_options(seqfuse.linear_ctc_loss, reduction="none"),
         linear_ctc_inputs,
+    ),
+    Op(
+        "linear_ctc_loss_of_many_classes",
+        with_options(seqfuse.linear_ctc_loss, reduction="none"),
+        with_options(linear_ctc_inputs, classes=259),
     ),
     Op("rnnt_loss", with_options(seqfuse.rnnt_loss, reduction="none"), rnnt_inputs),
     Op("joint_rnnt_loss", with_options(seqfuse.joint_rnnt_loss, reduction="none"), joiner_inputs),

@@ -1,6 +1,7 @@
 """`linear_ctc_loss` against `F.linear` and `F.ctc_loss` in float64."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -11,7 +12,20 @@ from hypothesis import strategies as st
 import seqfuse
 from seqfuse import _plans
 from support import DTYPES, relative_error
-from transducer_reference import GRADIENT_ERRORS, random_integers, with_gradients, with_nan_padding
+from transducer_reference import (
+    GRADIENT_ERRORS,
+    plans,
+    random_integers,
+    with_gradients,
+    with_nan_padding,
+)
+
+
+@pytest.fixture(params=["stored", "fused"])
+def every_strategy(request):
+    """Where `fused` cannot run, `general` does."""
+    with _plans.forced("linear_ctc_loss", request.param):
+        yield
 
 
 def stock(input, weight, bias, targets, *lengths, **options):
@@ -51,12 +65,38 @@ def test_random_problems(device, dtype, data):
     integers = targets[targets >= 0] if draw(st.booleans()) else targets, *lengths
     integers = [x.to(draw(st.sampled_from(["cpu", device]))) for x in integers]
     reduction = draw(st.sampled_from(["none", "mean", "sum"]))
-    with _plans.forced("linear_ctc_loss", rows=draw(st.sampled_from([64, 2**20]))):
+    with _plans.forced("linear_ctc_loss", **draw(plans | st.just({"strategy": "stored"}))):
         check(floats, integers, device, dtype, blank=blank, reduction=reduction, zero_infinity=True)
 
 
+@pytest.mark.usefixtures("every_strategy")
 def test_five_thousand_frames_keep_their_accuracy(device):
     check(*random_problem(5000, 1, 32, 300, 400, scale=3), device, torch.float)
+
+
+@pytest.mark.usefixtures("every_strategy")
+@pytest.mark.parametrize("dtype", [torch.half, torch.float], ids=str)
+def test_nan_spoils_its_own_sample_and_the_weight(device, dtype):
+    floats, integers = random_problem(9, 3, 8, 6, 2)
+    floats[0][3, 0, 1] = math.nan
+    floats = [x.to(device, dtype) for x in floats]
+    loss, input, weight, _ = with_gradients(
+        seqfuse.linear_ctc_loss, floats, *integers, reduction="none"
+    )
+    assert loss.isnan().tolist() == input.isnan().any(0).any(1).tolist() == [True, False, False]
+    assert weight.isnan().any()
+
+
+@pytest.mark.usefixtures("every_strategy")
+def test_the_twin_ignores_the_padding(device):
+    floats, integers = random_problem(9, 4, 8, 6, 2)
+    floats = [x.to(device, torch.double).requires_grad_() for x in floats]
+    loss = partial(seqfuse.linear_ctc_loss, zero_infinity=True)
+    want = torch.autograd.grad(loss(*floats, *integers), floats)
+    assert floats[0].isnan().any()
+    torch.testing.assert_close(torch.func.grad(loss, (0, 1, 2))(*floats, *integers), want)
+    got = torch.autograd.grad(loss(*floats, *integers), floats, create_graph=True)
+    torch.testing.assert_close(got, want)
 
 
 def test_small_float16_probabilities_still_reach_the_weights(device):
@@ -74,6 +114,7 @@ def test_small_float16_probabilities_still_reach_the_weights(device):
     )
 
 
+@pytest.mark.usefixtures("every_strategy")
 def test_one_sequence(device):
     floats, (targets, *_) = random_problem(9, 1, 5, 7, 3)
     floats[0] = floats[0][:, 0]
@@ -87,6 +128,7 @@ def test_one_sequence(device):
 
 
 @pytest.mark.parametrize("targets", [[[1, 1], [1, 2]], [[1, 2, 1], [1, 2, 0]]])
+@pytest.mark.usefixtures("every_strategy")
 def test_a_target_that_does_not_fit_has_an_infinite_loss_and_no_gradient(device, targets):
     floats = [torch.randn(shape, device=device) for shape in [(2, 2, 4), (3, 4), (3,)]]
     integers = torch.tensor(targets), [2, 2], [len(targets[0]), 2]
@@ -99,8 +141,11 @@ def test_a_target_that_does_not_fit_has_an_infinite_loss_and_no_gradient(device,
 
 
 @pytest.mark.parametrize("mask", [-1e4, -math.inf])
-def test_classes_masked_by_their_bias(device, mask):
-    floats, (targets, *lengths) = random_problem(20, 3, 8, 12, 4)
+@pytest.mark.parametrize("dtype", [torch.half, torch.float], ids=str)
+@pytest.mark.usefixtures("every_strategy")
+def test_classes_masked_by_their_bias(device, dtype, mask):
+    floats, (targets, *lengths) = random_problem(20, 3, 8, 600, 4)
+    floats = [x.to(dtype) for x in floats]
     floats[2][8:] = mask
     integers = targets.clamp_max(7), *lengths
     got = with_gradients(
@@ -110,9 +155,12 @@ def test_classes_masked_by_their_bias(device, mask):
         stock, [floats[0], floats[1][:8], floats[2][:8]], *integers, exact=True, zero_infinity=True
     )
     assert not got[2][8:].any()
-    assert max(map(relative_error, [*got[:2], got[2][:8], got[3][:8]], want)) < 1e-5
+    assert (
+        max(map(relative_error, [*got[:2], got[2][:8], got[3][:8]], want)) < GRADIENT_ERRORS[dtype]
+    )
 
 
+@pytest.mark.usefixtures("every_strategy")
 def test_a_bad_label_is_named(device):
     floats = [torch.randn(shape, device=device) for shape in [(5, 2, 4), (3, 4), (3,)]]
     with pytest.raises(RuntimeError, match="linear_ctc_loss: targets has label 3 in sample 1"):

@@ -81,7 +81,7 @@ def test_random_joiners(device, dtype, data):
     floats, integers = random_joiner(*shape, options["blank"])
     floats[3] = floats[3] if data.draw(st.booleans()) else None
     integers = draw_integers(data.draw, integers, device)
-    with _plans.forced("joint_rnnt_loss", rows=data.draw(st.sampled_from([64, 192, 2**20]))):
+    with _plans.forced("joint_rnnt_loss", **data.draw(reference.plans)):
         check(joint_losses, reference.joint_losses, floats, integers, device, dtype, **options)
 
 
@@ -100,6 +100,29 @@ def test_a_trained_model_whose_posterior_lies_in_a_narrow_band(device, dtype):
     logits = F.linear((encoded[:, :, None] + predicted[:, None]).tanh(), *floats[2:])
     gradient = check(rnnt_losses, reference.losses, [logits], integers, device, dtype)[1]
     assert dtype == torch.double or gradient.any(3).float().mean() < 0.5
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("strategy", ["", "general"])
+@pytest.mark.parametrize("dtype", [torch.half, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("shape", [(4, 150, 60, 328, 1025), (12, 200, 70, 96, 30)], ids=str)
+def test_more_tiles_than_the_gpu_has_blocks(shape, dtype, strategy):
+    """Against our float64 kernels, which the other tests hold to the oracle."""
+    floats, integers = random_joiner(*shape, scale=3)
+    floats, integers = [x.to("cuda", dtype) for x in floats], [x.cuda() for x in integers]
+    want = with_gradients(joint_losses, [x.double() for x in floats], *integers)
+    with _plans.forced("joint_rnnt_loss", strategy, rows=2**15):
+        got, again = (with_gradients(joint_losses, floats, *integers) for _ in range(2))
+    assert all(
+        relative_error(*pair) < GRADIENT_ERRORS[dtype] for pair in zip(got, want, strict=True)
+    )
+    assert all(map(torch.equal, got, again))
+
+
+@pytest.mark.parametrize("classes", [5, 300])
+def test_so_many_cells_that_a_warp_takes_several(device, classes):
+    logits, integers = random_logits(6, 1500 // classes + 80, 40, classes, scale=3)
+    check(rnnt_losses, reference.losses, [logits], integers, device, torch.float)
 
 
 def test_five_thousand_frames_keep_their_accuracy(device):
@@ -150,13 +173,14 @@ def test_a_bad_number_spoils_its_own_sample(device, dtype, value):
     assert encoded.isnan().flatten(1).any(1).tolist() == [True, False, False]
 
 
-def test_without_frames_only_the_empty_target_has_a_path(device):
+@pytest.mark.parametrize("dtype", [torch.half, torch.float], ids=str)
+@pytest.mark.parametrize("on_host", [False, True])
+def test_without_frames_only_the_empty_target_has_a_path(device, dtype, on_host):
     floats, (targets, *_) = random_joiner(2, 3, 1, 4, 5)
-    floats = [x.to(device) for x in floats]
+    lengths = torch.tensor([[0, 0], [1, 0]], device="cpu" if on_host else device)
+    floats = [x.to(device, dtype) for x in floats]
     for encoded in floats[0], floats[0][:, :0]:
-        loss, *gradients = with_gradients(
-            joint_losses, [encoded, *floats[1:]], targets, [0, 0], [1, 0]
-        )
+        loss, *gradients = with_gradients(joint_losses, [encoded, *floats[1:]], targets, *lengths)
         assert loss.tolist() == [math.inf, 0]
         assert not any(gradient.any() for gradient in gradients)
 
@@ -206,7 +230,19 @@ def test_it_stands_in_for_torchaudio(device, options):
 def test_float16_with_pytorch_s_switch_for_float16_sums(monkeypatch):
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
     floats, integers = random_joiner(2, 9, 4, 16, 12)
-    check(joint_losses, reference.joint_losses, floats, integers, "cuda", torch.half, factor=3)
+    with _plans.forced("joint_rnnt_loss", "general"):
+        check(joint_losses, reference.joint_losses, floats, integers, "cuda", torch.half, factor=3)
+
+
+@pytest.mark.cuda
+def test_every_strategy_drops_the_same_features():
+    floats, integers = random_joiner(3, 30, 9, 72, 40)
+    results = []
+    for dtype in torch.half, torch.double:
+        torch.manual_seed(0)
+        own = [x.half().to("cuda", dtype) for x in floats]
+        results.append(with_gradients(joint_losses, own, *integers, dropout=0.3))
+    assert all(relative_error(*pair) < 3e-3 for pair in zip(*results, strict=True))
 
 
 def test_dropout_draws_from_pytorch_s_generator_and_backward_draws_the_same(device):
@@ -240,9 +276,10 @@ def test_dropout_keeps_its_share_of_each_feature_and_frame(device, dropout, dtyp
 
 
 @pytest.mark.parametrize("needed", range(4))
-def test_one_gradient_alone(device, needed):
+@pytest.mark.parametrize("dtype", [torch.half, torch.float], ids=str)
+def test_one_gradient_alone(device, dtype, needed):
     floats, integers = random_joiner(2, 9, 4, 8, 6)
-    floats = [x.to(device) for x in floats]
+    floats = [x.to(device, dtype) for x in floats]
     want = with_gradients(seqfuse.joint_rnnt_loss, floats, *integers)[1 + needed]
     loss = seqfuse.joint_rnnt_loss(
         *(x.requires_grad_(i == needed) for i, x in enumerate(floats)), *integers

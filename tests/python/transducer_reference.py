@@ -4,10 +4,25 @@ import math
 
 import torch
 import torch.nn.functional as F
+from hypothesis import strategies as st
 
 # Of a gradient against float64's on the same rounded inputs.
 GRADIENT_ERRORS = {torch.half: 3e-3, torch.bfloat16: 2e-2, torch.float: 1e-5, torch.double: 1e-11}
 IMPOSSIBLE = -1e200
+
+# For `_plans.forced`. The tiles are those of the fused strategy, which needs 16 bits and Hopper.
+plans = st.fixed_dictionaries(
+    {
+        "strategy": st.sampled_from(["fused", "fused", "general"]),
+        "rows": st.sampled_from([64, 192, 2**20]),
+    },
+    optional={
+        "width": st.integers(16, 256),
+        "run": st.integers(1, 3),
+        "splits": st.integers(1, 3),
+        "cluster": st.integers(1, 2),
+    },
+)
 
 
 def sum_paths(blanks, labels):

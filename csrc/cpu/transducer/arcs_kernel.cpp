@@ -28,7 +28,8 @@ void score_row(const ArcScores& problem, int64_t row, const ArcCell& cell) {
   const T* logits = problem.logits<T>(row, cell);
   const auto [top, sum] = problem.normalize ? ctc::summarize(logits, problem.grid.class_count)
                                             : ctc::Summary<Real>{0, 1};
-  problem.write_scores<Real>(cell, top, sum, 0, 1, [&](int own) { return load_one(logits + own); });
+  problem.write_scores<Real>(cell, top, sum, 0, 1,
+                             [&](int /*arc*/, int own) { return load_one(logits + own); });
 }
 
 template <class T, class Real = Widened<T>>

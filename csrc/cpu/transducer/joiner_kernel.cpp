@@ -49,7 +49,8 @@ void join(const JoinerPiece& piece) {
       }
       const CellFeatures<Real> features(piece, cell);
       for (int i = 0; i < piece.features; i += kLanes<Real>) {
-        store(result + i, features.dropped(piece.activate<VectorMath<Real>>(features.sum(i)), i));
+        store(result + i,
+              features.dropped(activate<VectorMath<Real>>(piece.activation, features.sum(i)), i));
       }
     }
   });
@@ -69,8 +70,8 @@ void add_to_inputs(const JoinerGradient& piece) {
                                   ? nullptr
                                   : piece.grad_predicted.at<Real>(cell.sample, cell.column);
       for (int64_t i = first * kGroup; i < last * kGroup; i += kLanes<Real>) {
-        const Vec<Real> term =
-            piece.chain<VectorMath<Real>>(features.dropped(load(upstream + i), i), features.sum(i));
+        const Vec<Real> term = chain<VectorMath<Real>>(
+            piece.activation, features.dropped(load(upstream + i), i), features.sum(i));
         store(encoded + i, load(encoded + i) + term);
         if (predicted != nullptr) store(predicted + i, load(predicted + i) + term);
       }

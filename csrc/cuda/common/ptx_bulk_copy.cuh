@@ -48,6 +48,16 @@ __device__ inline void load_box(uint32_t to, const CUtensorMap& map, int4 at, ui
       : "memory");
 }
 
+// To the same place in both blocks of a cluster of two. It needs sm_90a.
+__device__ inline void load_box_for_pair(uint32_t to, const CUtensorMap& map, int4 at,
+                                         uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2,%3,%4,%5}], [%6], %7;" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(barrier), "h"(uint16_t{3})
+      : "memory");
+}
+
 // What lies outside the tensor is left out.
 __device__ inline void store_box(const CUtensorMap& map, int4 at, uint32_t from) {
   asm volatile(

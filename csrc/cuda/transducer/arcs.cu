@@ -4,15 +4,13 @@
 
 #include "cuda/ctc/rows.cuh"
 #include "cuda/transducer/kernels.h"
+#include "cuda/transducer/launch.cuh"
 
 namespace seqfuse::cuda::transducer {
 namespace {
 
 using ctc::blocks;
-using ctc::kMaxThreads;
 using ctc::lane_index;
-
-__device__ int64_t thread_in_grid() { return int64_t{blockIdx.x} * kMaxThreads + threadIdx.x; }
 
 // A block a sample.
 __global__ void __launch_bounds__(kMaxThreads) arc_classes(const ArcClassesProblem problem) {
@@ -27,33 +25,6 @@ __global__ void __launch_bounds__(kMaxThreads) arc_classes(const ArcClassesProbl
   __syncthreads();  // a bad length would make the padding look like bad labels
   check_labels(problem.scores, problem.targets, sample, threadIdx.x, kMaxThreads, fail);
   problem.fill(sample, threadIdx.x, kMaxThreads, [] { __syncthreads(); });
-}
-
-// One warp.
-__global__ void count_cells(const ArcGrid grid, int32_t* starts) {
-  const int lane = lane_index();
-  if (lane == 0) starts[0] = 0;
-  for (int first = 0, before = 0; first < grid.batch; first += kWarpSize) {
-    const int sample = first + lane;
-    int sum = sample < grid.batch ? grid.frames_of(sample) * grid.columns_of(sample) : 0;
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int below = __shfl_up_sync(kAllLanes, sum, distance);
-      if (lane >= distance) sum += below;
-    }
-    if (sample < grid.batch) starts[sample + 1] = before + sum;
-    before += __shfl_sync(kAllLanes, sum, kWarpSize - 1);
-  }
-}
-
-// A thread writes the entry of the cell with its number, and clears the entry with its number.
-__global__ void __launch_bounds__(kMaxThreads)
-    place_cells(const ArcGrid grid, const int32_t* starts, int32_t* cells, int64_t count) {
-  const int64_t own = thread_in_grid();
-  if (own >= starts[grid.batch] && own < count) cells[own] = -1;
-  const ArcCell cell = grid.cell(own < grid.cells() ? int(own) : -1);
-  if (cell.index < 0) return;
-  const int entry = starts[cell.sample] + cell.frame * grid.columns_of(cell.sample) + cell.column;
-  if (entry < count) cells[entry] = cell.index;
 }
 
 // A row has `lanes` threads, at most a warp.
@@ -71,40 +42,56 @@ __global__ void __launch_bounds__(kMaxThreads) score_rows(const ArcScores proble
   if (cell.index < 0) return;
   if (!problem.normalize) summary.top = 0, summary.sum = 1;
   problem.write_scores<Real>(cell, summary.top, summary.sum, lane, lanes,
-                             [=](int own) { return Real(logits[own]); });
+                             [=](int /*arc*/, int own) { return Real(logits[own]); });
 }
 
-// A warp a row.
+// A row has `lanes` threads for its arcs. The whole warp then takes its rows in turn, and a run of
+// those that do not matter at once.
 template <class T>
-__global__ void __launch_bounds__(kMaxThreads) differentiate_rows(const ArcGradient problem) {
+__global__ void __launch_bounds__(kMaxThreads, 2)
+    differentiate_rows(const ArcGradient problem, int lanes) {
   using Real = Accumulator<T>;
-  const int64_t row = thread_in_grid() / kWarpSize;
-  if (row >= problem.rows.count) return;
-  const int count = problem.grid.class_count, lane = lane_index();
-  T* const result = static_cast<T*>(problem.result) + row * problem.result_stride;
-  const ArcCell cell = problem.cell_of(row);
+  const int shift = __ffs(lanes) - 1, lane = threadIdx.x & (lanes - 1);
+  const int64_t row = thread_in_grid() >> shift, first = row - (lane_index() >> shift);
+  if (first >= problem.rows.count) return;
+  const ArcCell cell = row < problem.rows.count ? problem.cell_of(row) : problem.grid.cell(-1);
   const bool matters = problem.matters(cell);
-  if (!matters || !problem.normalize) ctc::fill_row(result, count, T(Real(0)));
-  if (!matters) return;
-  const T* logits = problem.logits<T>(row, cell);
-  const Softmax<Real> softmax = problem.softmax<Real>(cell);
-  const Real factor =
-      -ctc::sum_over_warp(Real(problem.sum_of_arcs<Real>(cell, lane, kWarpSize))) * softmax.factor;
-  const Real limit = problem.limit_of<Real>(cell);
-  const auto pull = [=](T logit) { return ctc::quick_exp(Real(logit) - softmax.top) * factor; };
-  if (problem.normalize)
-    ctc::map_row(result, logits, count, [=](T logit) { return T(limited(pull(logit), limit)); });
+  const Real sum =
+      ctc::combine_lanes(matters ? Real(problem.sum_of_arcs<Real>(cell, lane, lanes)) : 0, lanes,
+                         [](Real a, Real b) { return a + b; });
+  struct Pull {
+    const T* logits;
+    Real top, factor, limit;
+
+    __device__ Real operator()(T logit) const { return ctc::quick_exp(Real(logit) - top) * factor; }
+  } pull{};
+  if (matters) {
+    const Softmax<Real> softmax = problem.softmax<Real>(cell);
+    pull = {problem.logits<T>(row, cell), softmax.top, -sum * softmax.factor,
+            problem.limit_of<Real>(cell)};
+  }
+  const int stride = int(problem.result_stride);
+  const int rows = int(min(int64_t{kWarpSize >> shift}, problem.rows.count - first));
+  T* const results = static_cast<T*>(problem.result) + first * stride;
+  unsigned left = __ballot_sync(kAllLanes, matters && problem.normalize && lane == 0);
+  for (int done = 0; done < rows; left &= left - 1) {
+    const int owner = __ffs(left) - 1, next = left == 0 ? rows : owner >> shift;
+    if (next > done) ctc::fill_row(results + done * stride, (next - done) * stride, T(Real(0)));
+    if (left == 0) break;
+    const Pull own =
+        ctc::move_words(pull, [=](unsigned word) { return __shfl_sync(kAllLanes, word, owner); });
+    ctc::map_row(results + next * stride, own.logits, problem.grid.class_count,
+                 [=](T logit) { return T(limited(own(logit), own.limit)); });
+    done = next + 1;
+  }
   __syncwarp();  // other lanes have written the arcs' classes
-  for (int arc = lane; arc < problem.grid.arcs; arc += kWarpSize) {
+  for (int arc = lane; matters && arc < problem.grid.arcs; arc += lanes) {
     const int own = problem.grid.class_of(cell, arc);
     if (own < 0) continue;
-    const Real pulled = problem.normalize ? pull(logits[own]) : 0;
-    result[own] = T(limited(Real(problem.score<Real>(cell.index, arc) + pulled), limit));
+    const Real pulled = problem.normalize ? pull(pull.logits[own]) : 0;
+    results[(row - first) * stride + own] =
+        T(limited(Real(problem.score<Real>(cell.index, arc) + pulled), pull.limit));
   }
-}
-
-Launch with_threads(int64_t threads, cudaStream_t stream) {
-  return {blocks(ceil_div(threads, kMaxThreads)), kMaxThreads, 0, stream};
 }
 
 }  // namespace
@@ -113,25 +100,22 @@ void run(const ArcClassesProblem& problem, cudaStream_t stream) {
   launch(arc_classes, {blocks(problem.scores.batch), kMaxThreads, 0, stream}, problem);
 }
 
-void list_cells(const ArcGrid& grid, int32_t* starts, int32_t* cells, int64_t count,
-                cudaStream_t stream) {
-  launch(count_cells, {1, kWarpSize, 0, stream}, grid, starts);
-  launch(place_cells, with_threads(std::max(grid.cells(), count), stream), grid, starts, cells,
-         count);
-}
-
 void run(const ArcScores& problem, cudaStream_t stream) {
   with_dtype(problem.rows.dtype, [&]<class T>() {
-    const unsigned wanted =
-        ceil_div(problem.grid.class_count, ctc::kVectorsInFlight * ctc::kPerVector<T>);
-    const int lanes = std::clamp<int>(std::bit_ceil(wanted), 4, kWarpSize);
+    const unsigned wanted = problem.grid.class_count / (ctc::kVectorsInFlight * ctc::kPerVector<T>);
+    const int lanes = std::clamp<int>(std::bit_floor(wanted), 2, kWarpSize);
     launch(score_rows<T>, with_threads(problem.rows.count * lanes, stream), problem, lanes);
   });
 }
 
 void run(const ArcGradient& problem, cudaStream_t stream) {
+  constexpr int64_t kClassesOfWarp = 6000, kWarpsToFill = 64;
+  const uint64_t rows =
+      std::min(kClassesOfWarp / problem.result_stride,
+               problem.rows.count / (kWarpsToFill * device_limits().multiprocessors));
+  const int lanes = kWarpSize / std::clamp<int>(std::bit_floor(rows), 1, kWarpSize);
   with_dtype(problem.rows.dtype, [&]<class T>() {
-    launch(differentiate_rows<T>, with_threads(problem.rows.count * kWarpSize, stream), problem);
+    launch(differentiate_rows<T>, with_threads(problem.rows.count * lanes, stream), problem, lanes);
   });
 }
 

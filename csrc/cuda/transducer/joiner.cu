@@ -1,17 +1,24 @@
 // A piece's features, and their gradient. A thread takes 16 bytes of a row's features.
-//
-// A piece lists every cell in use, in order. So the rows of one frame are consecutive, and those of
-// one column lie a frame apart. The first of them in the piece sums them all, which needs no
-// atomics.
+#include "core/divisor.h"
+#include "cuda/common/packed.cuh"
+#include "cuda/common/ptx_cluster.cuh"
 #include "cuda/ctc/rows.cuh"
 #include "cuda/transducer/kernels.h"
+#include "cuda/transducer/launch.cuh"
 
 namespace seqfuse::cuda::transducer {
 namespace {
 
-using ctc::kMaxThreads;
 using ctc::kPerVector;
-using ctc::RowVector;
+using ctc::lane_index;
+
+constexpr int kRowsInFlight = 4, kFramesInGroup = 4;
+
+template <class T>
+using Slice = Packed<T, kPerVector<T>>;
+
+template <class T>
+using Values = Vector<Accumulator<T>, kPerVector<T>>;
 
 template <class T>
 struct JoinerMath {
@@ -24,151 +31,259 @@ struct JoinerMath {
   }
 };
 
+// Lets the compiler take the choice out of `body`'s loops.
+template <class Body>
+__device__ __forceinline__ void with_activation(Activation activation, const Body& body) {
+  if (activation == Activation::kTanh) return body(Activation::kTanh);
+  activation == Activation::kRelu ? body(Activation::kRelu) : body(Activation::kNone);
+}
+
 template <class T>
-struct Slice {
-  using Real = Accumulator<T>;
-  using Sums = Vector<Real, kPerVector<T>>;
-
-  const JoinerPiece& piece;
-  int64_t row;
-  int first;     // feature
-  ArcCell cell;  // none past the piece's end
-
-  __device__ explicit Slice(const JoinerPiece& own) : piece(own) {
-    const unsigned thread = blockIdx.x * kMaxThreads + threadIdx.x,
-                   vectors = piece.features / kPerVector<T>;
-    row = thread / vectors;
-    first = int(thread % vectors) * kPerVector<T>;
-    cell = piece.grid.cell(row < piece.count ? piece.cells[row] : -1);
-  }
-
-  static Launch cover(const JoinerPiece& piece, cudaStream_t stream) {
-    const int64_t threads = ctc::blocks(piece.count * (piece.features / kPerVector<T>)).x;
-    return {unsigned(ceil_div(threads, kMaxThreads)), kMaxThreads, 0, stream};
-  }
-
-  // `ahead` rows further on.
-  __device__ RowVector<T>& in_piece(int64_t ahead) const {
-    return *reinterpret_cast<RowVector<T>*>(piece.row<T>(row + ahead) + first);
-  }
-
-  __device__ RowVector<T> read(const FeatureRows& rows, int index) const {
-    RowVector<T> zeros;
+__device__ void drop(Values<T>& values, const Dropout& dropout, int cell, int first) {
+  if (dropout.seed == nullptr) return;
+  const uint32_t key = dropout.key_of(cell);
+  const auto scale = Accumulator<T>(dropout.scale);
 #pragma unroll
-    for (T& value : zeros.values) value = T(Real(0));
-    if (rows.data == nullptr) return zeros;
-    return *reinterpret_cast<const RowVector<T>*>(rows.at<const T>(cell.sample, index) + first);
-  }
+  for (int i = 0; i < kPerVector<T>; ++i)
+    values[i] *= dropout.keeps(key, uint32_t(first + i)) ? scale : 0;
+}
 
-  __device__ void add_to(const FeatureRows& rows, int index, const Sums& sums) const {
-    Sums& target = *reinterpret_cast<Sums*>(rows.at<Real>(cell.sample, index) + first);
-    Sums total = target;
-#pragma unroll
-    for (int i = 0; i < kPerVector<T>; ++i) total[i] += sums[i];
-    target = total;
-  }
-
-  // What dropout multiplies the features by, `ahead` columns further on.
-  __device__ Sums kept(int ahead) const {
-    const Dropout& dropout = piece.dropout;
-    const uint32_t key = dropout.seed == nullptr ? 0 : dropout.key_of(cell.index + ahead);
-    Sums factors;
-#pragma unroll
-    for (int i = 0; i < kPerVector<T>; ++i) {
-      factors[i] = dropout.seed == nullptr || dropout.keeps(key, uint32_t(first + i))
-                       ? Real(dropout.scale)
-                       : 0;
-    }
-    return factors;
-  }
+struct Joining {
+  JoinerPiece piece;
+  ListPiece rows;
+  bool fills;
+  Divisor vectors, frames, columns;
 };
 
 template <class T>
-__global__ void __launch_bounds__(kMaxThreads) join_features(const JoinerPiece piece) {
-  using Real = Accumulator<T>;
-  const Slice<T> slice(piece);
-  if (slice.row >= piece.count) return;
-  RowVector<T> features = slice.read({}, 0);
-  if (slice.cell.index >= 0) {
-    const RowVector<T> encoded = slice.read(piece.encoded, slice.cell.frame),
-                       predicted = slice.read(piece.predicted, slice.cell.column);
-    const auto kept = slice.kept(0);
-#pragma unroll
-    for (int i = 0; i < kPerVector<T>; ++i) {
-      features[i] =
-          T(piece.activate<JoinerMath<T>>(Real(encoded[i]) + Real(predicted[i])) * kept[i]);
-    }
-  }
-  slice.in_piece(0) = features;
-}
-
-// It leaves the gradient of the sums in the piece, for sum_columns.
-template <class T>
-__global__ void __launch_bounds__(kMaxThreads) sum_frames(const JoinerGradient piece) {
-  using Real = Accumulator<T>;
-  const Slice<T> slice(piece);
-  const ArcCell& cell = slice.cell;
-  if (cell.index < 0 || (cell.column > 0 && slice.row > 0)) return;
+__global__ void __launch_bounds__(kMaxThreads)
+    join_features(const __grid_constant__ Joining joining) {
+  const JoinerPiece& piece = joining.piece;
   const int rows =
-      int(min(int64_t{piece.grid.columns_of(cell.sample) - cell.column}, piece.count - slice.row));
-  const RowVector<T> encoded = slice.read(piece.encoded, cell.frame);
-  typename Slice<T>::Sums sums{};
-  for (int first = 0; first < rows; first += ctc::kVectorsInFlight) {
-    RowVector<T> gradients[ctc::kVectorsInFlight], predicted[ctc::kVectorsInFlight];
+      joining.fills ? joining.rows.size : round_up(joining.rows.live_rows(), kTileRows);
+  const int64_t count = rows / kRowsInFlight * joining.vectors.value();
+  for (int64_t item = thread_in_grid(); item < count; item += threads_in_grid()) {
+    int64_t group = item;
+    const int first = int(joining.vectors.take_digit(group)) * kPerVector<T>;
+    const auto cells = reinterpret_cast<const Vector<int, kRowsInFlight>*>(piece.cells)[group];
+    Slice<T> encoded[kRowsInFlight], predicted[kRowsInFlight];
 #pragma unroll
-    for (int v = 0; v < ctc::kVectorsInFlight; ++v) {
-      if (first + v >= rows) break;
-      gradients[v] = slice.in_piece(first + v);
-      predicted[v] = slice.read(piece.predicted, cell.column + first + v);
+    for (int r = 0; r < kRowsInFlight; ++r) {
+      int sample = max(cells[r], 0);
+      const int column = joining.columns.take_digit(sample),
+                frame = joining.frames.take_digit(sample);
+      encoded[r] = Slice<T>::load(cells[r] >= 0, piece.encoded.at<T>(sample, frame) + first);
+      predicted[r] = Slice<T>::load(cells[r] >= 0 && piece.predicted.data != nullptr,
+                                    piece.predicted.at<T>(sample, column) + first);
     }
 #pragma unroll
-    for (int v = 0; v < ctc::kVectorsInFlight; ++v) {
-      if (first + v >= rows) break;
-      const auto kept = slice.kept(first + v);
+    for (int r = 0; r < kRowsInFlight; ++r) {
+      Values<T> values;
+      with_activation(piece.activation, [&](Activation activation) {
 #pragma unroll
-      for (int i = 0; i < kPerVector<T>; ++i) {
-        const Real term = piece.template chain<JoinerMath<T>>(
-            Real(gradients[v][i]) * kept[i], Real(encoded[i]) + Real(predicted[v][i]));
-        sums[i] += term;
-        gradients[v][i] = T(term);
-      }
-      if (piece.predicted.data != nullptr) slice.in_piece(first + v) = gradients[v];
+        for (int i = 0; i < kPerVector<T>; ++i)
+          values[i] = activate<JoinerMath<T>>(activation, encoded[r].get(i) + predicted[r].get(i));
+      });
+      drop<T>(values, piece.dropout, cells[r], first);
+      Slice<T>::round(values.values).store(true, piece.row<T>(group * kRowsInFlight + r) + first);
     }
   }
-  slice.add_to(piece.grad_encoded, cell.frame, sums);
+}
+
+// The columns of a frame that lie in a piece.
+struct PieceSpan {
+  int offset = 0, begin = 0, end = 0;  // a column's row is `offset` further
+
+  PieceSpan() = default;
+  __device__ PieceSpan(const ArcGrid& grid, const ListPiece& rows, int live, int sample,
+                       int frame) {
+    if (frame >= grid.frames) return;
+    const FrameSpan span = rows.list.spans[sample * grid.frames + frame];
+    offset = span.entry - int(rows.first) - span.column;
+    begin = max(span.column, -offset);
+    end = span.column + min(span.count, live - offset - span.column);
+  }
+
+  __device__ bool has(int column) const { return begin <= column && column < end; }
+};
+
+using FrameGroup = PieceSpan[kFramesInGroup];
+
+// Where a group's sum for a column lies: in the first row that went into it. Negative for none.
+__device__ int row_of_sum(const FrameGroup& spans, int column) {
+  int row = -1;
+#pragma unroll
+  for (int r = kFramesInGroup - 1; r >= 0; --r)
+    row = spans[r].has(column) ? spans[r].offset + column : row;
+  return row;
 }
 
 template <class T>
-__global__ void __launch_bounds__(kMaxThreads) sum_columns(const JoinerGradient piece) {
-  const Slice<T> slice(piece);
-  const ArcCell& cell = slice.cell;
-  if (cell.index < 0) return;
-  const int64_t apart = piece.grid.columns_of(cell.sample);
-  if (cell.frame > 0 && slice.row >= apart) return;
-  const int rows = int(min(int64_t{piece.grid.frames_of(cell.sample) - cell.frame},
-                           ceil_div(piece.count - slice.row, apart)));
-  typename Slice<T>::Sums sums{};
-#pragma unroll 8
-  for (int frame = 0; frame < rows; ++frame) {
-    const RowVector<T> terms = slice.in_piece(frame * apart);
+__device__ void add_to(const FeatureRows& rows, int sample, int index, int first,
+                       const Values<T>& sums) {
+  auto& target = *reinterpret_cast<Values<T>*>(rows.at<Accumulator<T>>(sample, index) + first);
+  Values<T> total = target;
 #pragma unroll
-    for (int i = 0; i < kPerVector<T>; ++i) sums[i] += Accumulator<T>(terms[i]);
+  for (int i = 0; i < kPerVector<T>; ++i) total[i] += sums[i];
+  target = total;
+}
+
+// Takes a slice of a group of frames back through the activation, and sums it both ways.
+template <class T>
+__device__ void sum_group(const JoinerGradient& piece, const FrameGroup& spans, int sample,
+                          int frame, int first) {
+  Slice<T> encoded[kFramesInGroup];
+  int begin = INT_MAX, end = 0;
+#pragma unroll
+  for (int r = 0; r < kFramesInGroup; ++r) {
+    const bool is_used = spans[r].begin < spans[r].end;
+    encoded[r] = Slice<T>::load(is_used, piece.encoded.at<T>(sample, frame + r) + first);
+    if (is_used) begin = min(begin, spans[r].begin), end = max(end, spans[r].end);
   }
-  slice.add_to(piece.grad_predicted, cell.column, sums);
+  if (end == 0) return;
+  struct Column {
+    Slice<T> predicted, gradients[kFramesInGroup];
+  };
+  const auto load = [&](int column) {
+    Column loaded{Slice<T>::load(column < end && piece.predicted.data != nullptr,
+                                 piece.predicted.at<T>(sample, column) + first),
+                  {}};
+#pragma unroll
+    for (int r = 0; r < kFramesInGroup; ++r) {
+      if (!spans[r].has(column)) continue;
+      const uint4 words =
+          __ldcs(reinterpret_cast<const uint4*>(piece.row<T>(spans[r].offset + column) + first));
+      loaded.gradients[r] = {{words.x, words.y, words.z, words.w}};
+    }
+    return loaded;
+  };
+  Values<T> frame_sums[kFramesInGroup]{};
+  Column next = load(begin);
+  for (int column = begin; column < end; ++column) {
+    const Column own = next;
+    next = load(column + 1);
+    Values<T> column_sums{};
+#pragma unroll
+    for (int r = 0; r < kFramesInGroup; ++r) {
+      if (!spans[r].has(column)) continue;
+      Values<T> terms;
+#pragma unroll
+      for (int i = 0; i < kPerVector<T>; ++i) terms[i] = own.gradients[r].get(i);
+      drop<T>(terms, piece.dropout, piece.grid.index_of(sample, frame + r, column), first);
+#pragma unroll
+      for (uint32_t& word : encoded[r].words) word = opaque(word);  // or it is kept unpacked
+      with_activation(piece.activation, [&](Activation activation) {
+#pragma unroll
+        for (int i = 0; i < kPerVector<T>; ++i) {
+          const auto term =
+              chain<JoinerMath<T>>(activation, terms[i], encoded[r].get(i) + own.predicted.get(i));
+          frame_sums[r][i] += term, column_sums[i] += term;
+        }
+      });
+    }
+    const int row = row_of_sum(spans, column);
+    Slice<T>::round(column_sums.values)
+        .store(row >= 0 && piece.predicted.data != nullptr, piece.row<T>(row) + first);
+  }
+#pragma unroll
+  for (int r = 0; r < kFramesInGroup; ++r) {
+    if (spans[r].begin < spans[r].end)
+      add_to<T>(piece.grad_encoded, sample, frame + r, first, frame_sums[r]);
+  }
+}
+
+// Every sum has one owner, which takes it in order, so there are no atomics.
+template <class T>
+__global__ void __launch_bounds__(kMaxThreads, 2)
+    sum_frames(const __grid_constant__ JoinerGradient piece, const __grid_constant__ ListPiece rows,
+               const Divisor vectors) {
+  const int live = rows.live_rows();
+  if (live == 0) return;
+  const ArcGrid& grid = piece.grid;
+  const int groups = ceil_div(grid.frames, kFramesInGroup);
+  const auto group_at = [&](int row) {
+    const int line = piece.cells[row] / grid.columns;
+    return line / grid.frames * groups + line % grid.frames / kFramesInGroup;
+  };
+  const int first_group = group_at(0);
+  const int64_t count = (group_at(live - 1) + 1 - first_group) * vectors.value();
+  for (int64_t item = thread_in_grid(); item < count; item += threads_in_grid()) {
+    int64_t rest = item;
+    const int first = int(vectors.take_digit(rest)) * kPerVector<T>,
+              group = first_group + int(rest);
+    const int sample = group / groups, frame = (group - sample * groups) * kFramesInGroup;
+    FrameGroup spans;
+#pragma unroll
+    for (int r = 0; r < kFramesInGroup; ++r) spans[r] = {grid, rows, live, sample, frame + r};
+    sum_group<T>(piece, spans, sample, frame, first);
+  }
+}
+
+// Sums the groups' sums. A warp takes 32 slices of a column, and each lane looks up a group.
+template <class T>
+__global__ void __launch_bounds__(kMaxThreads)
+    sum_columns(const __grid_constant__ JoinerGradient piece,
+                const __grid_constant__ ListPiece rows) {
+  constexpr int kInFlight = 8;
+  const int live = rows.live_rows();
+  if (live == 0) return;
+  const ArcGrid& grid = piece.grid;
+  const int first_line = piece.cells[0] / grid.columns,
+            last_line = piece.cells[live - 1] / grid.columns;
+  const int first_sample = first_line / grid.frames,
+            samples = last_line / grid.frames + 1 - first_sample;
+  const int slabs = ceil_div(piece.features, kWarpSize * kPerVector<T>);
+  for (int64_t item = int64_t{blockIdx.x} * (kMaxThreads / kWarpSize) + ctc::warp_index();
+       item < int64_t{samples} * grid.columns * slabs; item += threads_in_grid() / kWarpSize) {
+    const int line = int(item / slabs), slab = int(item - int64_t{line} * slabs);
+    const int sample = first_sample + line / grid.columns, column = line % grid.columns;
+    if (column >= grid.columns_of(sample)) continue;
+    const int first = (slab * kWarpSize + lane_index()) * kPerVector<T>;
+    const int end = min(last_line + 1 - sample * grid.frames, grid.frames_of(sample));
+    Values<T> sums{};
+    for (int frame = max(first_line - sample * grid.frames, 0) / kFramesInGroup * kFramesInGroup;
+         frame < end; frame += kWarpSize * kFramesInGroup) {
+      FrameGroup spans;
+#pragma unroll
+      for (int r = 0; r < kFramesInGroup; ++r)
+        spans[r] = {grid, rows, live, sample, frame + lane_index() * kFramesInGroup + r};
+      const int row = row_of_sum(spans, column);
+      for (unsigned left = __ballot_sync(kAllLanes, row >= 0); left != 0;) {
+        Slice<T> parts[kInFlight];
+#pragma unroll
+        for (int r = 0; r < kInFlight; ++r, left &= left - 1) {
+          parts[r] =
+              Slice<T>::load(left != 0 && first < piece.features,
+                             piece.row<T>(__shfl_sync(kAllLanes, row, __ffs(left) - 1)) + first);
+        }
+#pragma unroll
+        for (const Slice<T>& part : parts) {
+#pragma unroll
+          for (int i = 0; i < kPerVector<T>; ++i) sums[i] += part.get(i);
+        }
+      }
+    }
+    if (first < piece.features) add_to<T>(piece.grad_predicted, sample, column, first, sums);
+  }
 }
 
 }  // namespace
 
-void run(const JoinerPiece& piece, cudaStream_t stream) {
-  with_dtype(piece.dtype,
-             [&]<class T>() { launch(join_features<T>, Slice<T>::cover(piece, stream), piece); });
+void join(const JoinerPiece& piece, const ListPiece& rows, bool fills, cudaStream_t stream) {
+  with_dtype(piece.dtype, [&]<class T>() {
+    const Divisor vectors(piece.features / kPerVector<T>);
+    launch(join_features<T>, with_at_most(rows.size / kRowsInFlight * vectors.value(), stream),
+           Joining{piece, rows, fills, vectors, Divisor(piece.grid.frames),
+                   Divisor(piece.grid.columns)});
+  });
 }
 
-void run(const JoinerGradient& piece, cudaStream_t stream) {
+void run(const JoinerGradient& piece, const ListPiece& rows, cudaStream_t stream) {
   with_dtype(piece.dtype, [&]<class T>() {
-    launch(sum_frames<T>, Slice<T>::cover(piece, stream), piece);
-    if (piece.predicted.data != nullptr)
-      launch(sum_columns<T>, Slice<T>::cover(piece, stream), piece);
+    const Divisor vectors(piece.features / kPerVector<T>);
+    const Launch how = with_at_most(rows.size * vectors.value(), stream);
+    launch(sum_frames<T>, how, piece, rows, vectors);
+    if (piece.predicted.data != nullptr) launch(sum_columns<T>, how, piece, rows);
   });
 }
 

@@ -1,21 +1,29 @@
-// A block sweeps one sample's lattice in one direction, a diagonal t + u at a time. Then a thread a
-// cell joins the two directions.
-#include <algorithm>
-
-#include "cuda/ctc/device.cuh"
+// A block sweeps one sample's lattice in one direction, a diagonal t + u at a time, with a thread
+// for each column. Then a thread a cell joins the two directions.
+#include "cuda/common/packed.cuh"
 #include "cuda/transducer/kernels.h"
+#include "cuda/transducer/launch.cuh"
 
 namespace seqfuse::cuda::transducer {
 namespace {
 
-constexpr int kMostColumnsAtOnce = 512;
+constexpr int kMostColumnsAtOnce = 512, kStepsAhead = 8;
 
-struct PathMath {
+struct ExactMath {
   static __device__ double exp(double x) { return ::exp(x); }
   static __device__ double log1p(double x) { return ::log1p(x); }
 };
 
-// One sample's cells, and the weights of the paths into each and onward from each.
+// The sums stay in float64, and each step is good to 2^-22.
+struct CoarseMath {
+  static __device__ float exp(double x) { return ctc::quick_exp(float(x)); }
+  static __device__ float log1p(float x) {
+    return approximate_log2(1 + x) * std::numbers::ln2_v<float>;
+  }
+};
+
+// One sample's cells, and the weights of the paths into each and onward from each. Those lie by
+// diagonals, which wrap around at the number of frames.
 struct Lattice {
   const double2* scores;
   double *into, *onward;
@@ -31,76 +39,133 @@ struct Lattice {
     onward = into + problem.grid.cells();
   }
 
-  __device__ double sum_into(int t, int u) const {
-    const int at = t * stride + u;
-    const double by_blank =
-        t > 0 ? into[at - stride] + scores[at - stride].x : (u > 0 ? kNoPath : 0);
-    return add_paths<PathMath>(by_blank, u > 0 ? into[at - 1] + scores[at - 1].y : kNoPath);
-  }
+  __device__ int place(int t, int u) const { return (t + u) % frames * stride + u; }
 
   // By the blank and by the label.
   __device__ double2 leaving(int t, int u) const {
-    const int at = t * stride + u;
+    const double2 own = scores[t * stride + u];
     const bool has_label = u + 1 < columns;
-    return {scores[at].x + (t + 1 < frames ? onward[at + stride] : (has_label ? kNoPath : 0)),
-            scores[at].y + (has_label ? onward[at + 1] : kNoPath)};
+    const int next = place(t + 1, u);
+    return {own.x + (t + 1 < frames ? onward[next] : (has_label ? kNoPath : 0)),
+            own.y + (has_label ? onward[next + 1] : kNoPath)};
   }
 };
 
-__global__ void __launch_bounds__(kMostColumnsAtOnce)
-    sweep_lattice(const TransducerProblem problem, double* paths) {
-  const int sample = blockIdx.x;
-  const bool is_forward = blockIdx.y == 0;
-  const Lattice lattice(problem, paths, sample);
-  const int diagonals = lattice.frames == 0 ? 0 : lattice.frames + lattice.columns - 1;
-  for (int step = 0; step < diagonals; ++step) {
-    const int diagonal = is_forward ? step : diagonals - 1 - step;
-    const int end = min(diagonal + 1, lattice.columns);
-    for (int u = max(diagonal - lattice.frames + 1, 0) + threadIdx.x; u < end; u += blockDim.x) {
-      const int t = diagonal - u;
-      if (is_forward) {
-        lattice.into[t * lattice.stride + u] = lattice.sum_into(t, u);
-      } else {
-        const double2 ways = lattice.leaving(t, u);
-        lattice.onward[t * lattice.stride + u] = add_paths<PathMath>(ways.x, ways.y);
+using Passed = double[2][kMostColumnsAtOnce + 1];  // to the next column, at even and odd steps
+
+// Sweeps the block's columns from `first` on. Backward, both axes count from their ends. It gives
+// the weight of the paths that leave the thread's last cell by the blank. Steps have no branch: no
+// path reaches a cell before the first frame, and no frame sees what comes after the last.
+template <class Math, bool kForward, bool kIsFirst>
+__device__ double sweep_columns(const Lattice& lattice, int first, Passed& passed) {
+  using Scores = Packed<double, 2>;
+  const int lane = threadIdx.x, width = min(blockDim.x, lattice.columns - first);
+  const unsigned frames = lane < width ? lattice.frames : 0;
+  const int u = kForward ? first + lane : lattice.columns - 1 - first - lane;
+  const int start = kForward ? 0 : lattice.frames - 1, sign = kForward ? 1 : -1;
+  const int stride = sign * lattice.stride, wrap = lattice.frames * lattice.stride;
+  double* const paths = (kForward ? lattice.into : lattice.onward) + u;
+  const double2* next = lattice.scores + (start - sign * lane) * int64_t{lattice.stride} + u;
+  // All at once, since a wait for one load is a wait for the later ones too.
+  Scores ahead[kStepsAhead];
+  const auto load_ahead = [&](int frame) {
+#pragma unroll
+    for (int i = 0; i < kStepsAhead; ++i, next = step_by(next, stride * int64_t{sizeof(double2)}))
+      ahead[i] = Scores::load(unsigned(frame + i) < frames, &next->x);
+  };
+  load_ahead(-lane);
+  int diagonal = (start + u - sign * lane) % lattice.frames * lattice.stride;
+  double own = kIsFirst && lane == 0 ? 0 : kNoPath, leaving = kNoPath;
+  passed[0][lane] = passed[1][lane] = kNoPath;
+  __syncthreads();
+  for (int before = 0; before < lattice.frames + width - 1; before += kStepsAhead) {
+    Scores current[kStepsAhead];
+#pragma unroll
+    for (int i = 0; i < kStepsAhead; ++i) current[i] = ahead[i];
+    load_ahead(before + kStepsAhead - lane);
+#pragma unroll
+    for (int i = 0; i < kStepsAhead; ++i) {
+      const unsigned frame = before + i - lane;
+      const double blank = current[i].get(0), label = current[i].get(1);
+      double beside = passed[i % 2][lane];
+      if (!kIsFirst && lane == 0 && frame < frames) {
+        const int t = start + sign * int(frame);
+        beside = kForward ? lattice.into[lattice.place(t, u - 1)] +
+                                lattice.scores[t * lattice.stride + u - 1].y
+                          : lattice.onward[lattice.place(t, u + 1)];
       }
+      const double sum =
+          kForward ? add_paths<Math>(own, beside) : add_paths<Math>(own + blank, beside + label);
+      passed[1 - i % 2][lane + 1] = kForward ? sum + label : sum;
+      __syncthreads();
+      own = kForward ? sum + blank : sum;
+      leaving = frame + 1 == frames ? own : leaving;
+      Packed<double>::round(&sum).store(frame < frames, paths + diagonal);
+      diagonal += stride;
+      if (kForward ? diagonal == wrap : diagonal < 0) diagonal -= sign * wrap;
     }
-    __syncthreads();
   }
-  if (!is_forward || threadIdx.x > 0) return;
-  const int last = (lattice.frames - 1) * lattice.stride + lattice.columns - 1;
-  problem.losses[sample] = lattice.frames == 0 ? problem.loss_without_frames(sample)
-                                               : -(lattice.into[last] + lattice.scores[last].x);
+  return leaving;
 }
 
-__global__ void __launch_bounds__(ctc::kMaxThreads)
+template <class Math, bool kForward>
+__device__ void sweep(const Lattice& lattice, Passed& passed, double& loss) {
+  for (int first = 0; first < lattice.columns; first += blockDim.x) {
+    const double leaving = first == 0
+                               ? sweep_columns<Math, kForward, true>(lattice, 0, passed)
+                               : sweep_columns<Math, kForward, false>(lattice, first, passed);
+    if (kForward && first + threadIdx.x == lattice.columns - 1) loss = -leaving;
+  }
+}
+
+template <class Math>
+__global__ void __launch_bounds__(kMostColumnsAtOnce, 1)
+    sweep_lattice(const TransducerProblem problem, double* paths) {
+  __shared__ Passed passed;
+  const int sample = blockIdx.x;
+  const Lattice lattice(problem, paths, sample);
+  if (lattice.frames == 0) {
+    if (threadIdx.x == 0 && blockIdx.y == 0)
+      problem.losses[sample] = problem.loss_without_frames(sample);
+    return;
+  }
+  blockIdx.y == 0 ? sweep<Math, true>(lattice, passed, problem.losses[sample])
+                  : sweep<Math, false>(lattice, passed, problem.losses[sample]);
+}
+
+template <class Math>
+__global__ void __launch_bounds__(kMaxThreads)
     join_sweeps(const TransducerProblem problem, double* paths) {
-  const int index = blockIdx.x * ctc::kMaxThreads + threadIdx.x;
+  const int64_t index = thread_in_grid();
   if (index >= problem.grid.cells()) return;
-  const ArcCell cell = problem.grid.cell(index);
+  const ArcCell cell = problem.grid.cell(int(index));
   double2 gradient{0, 0};
   if (cell.index >= 0) {
-    const double2 ways = Lattice(problem, paths, cell.sample).leaving(cell.frame, cell.column);
-    const double into = paths[index], likelihood = -problem.losses[cell.sample];
-    gradient = {arc_gradient<PathMath>(into + ways.x, likelihood),
-                arc_gradient<PathMath>(into + ways.y, likelihood) * problem.label_factor};
+    const Lattice lattice(problem, paths, cell.sample);
+    const double2 ways = lattice.leaving(cell.frame, cell.column);
+    const double into = lattice.into[lattice.place(cell.frame, cell.column)],
+                 likelihood = -problem.losses[cell.sample];
+    gradient = {arc_gradient<Math>(into + ways.x, likelihood),
+                arc_gradient<Math>(into + ways.y, likelihood) * problem.label_factor};
   }
   reinterpret_cast<double2*>(problem.gradient)[index] = gradient;
+}
+
+template <class Math>
+void sweep_and_join(const TransducerProblem& problem, double* paths, cudaStream_t stream) {
+  const ArcGrid& grid = problem.grid;
+  const bool saves = problem.gradient != nullptr;
+  const unsigned threads = round_up(std::min(grid.columns, kMostColumnsAtOnce), kWarpSize);
+  launch(sweep_lattice<Math>, {dim3(grid.batch, saves ? 2 : 1), threads, 0, stream}, problem,
+         paths);
+  if (saves) launch(join_sweeps<Math>, with_threads(grid.cells(), stream), problem, paths);
 }
 
 }  // namespace
 
 void run(const TransducerProblem& problem, double* paths, cudaStream_t stream) {
-  const ArcGrid& grid = problem.grid;
-  const bool saves = problem.gradient != nullptr;
-  const int widest = std::clamp(std::min(grid.frames, grid.columns), 1, kMostColumnsAtOnce);
-  launch(sweep_lattice,
-         {dim3(grid.batch, saves ? 2 : 1), unsigned(round_up(widest, kWarpSize)), 0, stream},
-         problem, paths);
-  if (saves)
-    launch(join_sweeps,
-           {ctc::blocks(ceil_div(grid.cells(), ctc::kMaxThreads)), ctc::kMaxThreads, 0, stream},
-           problem, paths);
+  problem.is_coarse ? sweep_and_join<CoarseMath>(problem, paths, stream)
+                    : sweep_and_join<ExactMath>(problem, paths, stream);
 }
 
 }  // namespace seqfuse::cuda::transducer

@@ -3,12 +3,21 @@
 #include "cuda/common/device_limits.h"
 #include "cuda/ctc/torch_session.h"
 #include "cuda/transducer/kernels.h"
+#include "cuda/transducer/torch_fused.h"
 #include "drivers/transducer.h"
+#include "drivers/transducer_pieces.h"
 
 namespace seqfuse::cuda::transducer {
 namespace {
 
+bool is_fused(const args::ArcCall& call) {
+  return call.normalize && call.clamp <= 0 &&
+         can_fuse(args::dtype_of(call.input), device_limits(), plan_overrides(call.op()));
+}
+
 struct Backend {
+  using List = DeviceList;
+
   static at::ScalarType piece_type(at::ScalarType type) { return type; }
 
   static void add_product(const at::Tensor& sum, const at::Tensor& a, const at::Tensor& b) {
@@ -26,15 +35,19 @@ struct Backend {
     return std::clamp<int64_t>(all_bytes / 8, 32 << 20, 512 << 20) / row_bytes;
   }
 
-  // The host sizes the products, and cannot know how many cells matter. So it lists them all.
-  static at::Tensor list_cells(const ArcGrid& grid, const ArcGradient* /*gradient*/, int64_t most,
-                               const at::Tensor& like) {
-    at::Tensor cells = like.new_empty({round_up(most, 64)});
-    Workspace workspace;
-    auto* starts = static_cast<int32_t*>(workspace.allocate((grid.batch + int64_t{1}) * 4));
-    transducer::list_cells(grid, starts, cells.mutable_data_ptr<int32_t>(), cells.numel(),
-                           c10::cuda::getCurrentCUDAStream());
-    return cells;
+  static void score_layer(const args::ArcCall& call, const ArcScores& problem) {
+    is_fused(call) ? FusedPieces(call, problem.grid).forward(problem)
+                   : drivers::Pieces<Backend>(call, problem.grid).forward(problem);
+  }
+
+  static drivers::ArcGradients differentiate_layer(const args::ArcCall& call,
+                                                   const ArcGradient& problem,
+                                                   const drivers::ArcTables& tables,
+                                                   drivers::ArcNeeds needs) {
+    return is_fused(call) ? FusedPieces(call, problem.grid)
+                                .backward(problem, tables.scores.contiguous(), needs)
+                          : drivers::Pieces<Backend>(call, problem.grid)
+                                .backward(problem, tables.gradient, needs);
   }
 
   static void run(const ArcClassesProblem& problem, const args::CtcViews& views) {
