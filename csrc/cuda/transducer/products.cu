@@ -5,7 +5,8 @@
 #include "cuda/transducer/product.cuh"
 
 namespace seqfuse::cuda::transducer {
-namespace {
+// With a name, since nvcc would warn that other architectures use none of it.
+inline namespace epilogues {
 
 using ctc::lane_index;
 
@@ -334,7 +335,7 @@ struct DifferentiateFeatures {
   };
 };
 
-}  // namespace
+}  // namespace epilogues
 
 void digest_logits(const LayerPiece& piece, const Tiling& tiling, const ArcGrid& grid,
                    const LogitDigest& digest, cudaStream_t stream) {
