@@ -19,6 +19,7 @@ FOLDER = Path(__file__).resolve().parent
 RECURRENT = ["lstm", "gru", "rnn"]
 FAMILIES = [
     *RECURRENT,
+    "scan",
     "ctc",
     "linear_ctc",
     "transducer",

@@ -8,6 +8,7 @@
 
 #include "bindings/decoding.h"
 #include "bindings/direct_call.h"
+#include "bindings/scan.h"
 #include "cpu/common/isa.h"
 #include "runtime/plan_hooks.h"
 #include "runtime/process_groups.h"
@@ -41,11 +42,17 @@ PYBIND11_MODULE(_C, module) {
 
   seqfuse::bindings::bind_decoding(module);
   module.def("direct_call", &seqfuse::bindings::direct_call);
+  module.def("interpret_scan", &seqfuse::bindings::interpret_scan);
   module.def("watch_process_groups", &watch_process_groups);
 
   module.def("set_plan_overrides", [](const std::string& op, std::string strategy,
                                       decltype(seqfuse::PlanOverrides::values) values) {
     seqfuse::set_plan_overrides(op, {std::move(strategy), std::move(values)});
+  });
+  module.def("forced_strategy",
+             [](const std::string& op) { return seqfuse::plan_overrides(op).strategy; });
+  module.def("report_plan", [](const std::string& op, const pybind11::function& describe) {
+    seqfuse::report_plan(op, [&] { return describe().cast<std::string>(); });
   });
   module.def("start_recording_plans", &seqfuse::start_recording_plans);
   module.def("stop_recording_plans", &seqfuse::stop_recording_plans);

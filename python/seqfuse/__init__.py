@@ -23,6 +23,7 @@ from seqfuse.lstm import LSTM
 from seqfuse.max_pool import MaxPool1d, MaxPool2d, max_pool1d, max_pool2d
 from seqfuse.reduce import clip_grad_norm_, l2_loss, mean, mse_loss, sum, vector_norm
 from seqfuse.rnn import RNN
+from seqfuse.scanning import scan
 from seqfuse.takeover import disable, enable, report
 from seqfuse.transducer import joint_rnnt_loss, rnnt_loss
 
@@ -60,6 +61,7 @@ __all__ = [
     "report",
     "revert",
     "rnnt_loss",
+    "scan",
     "sum",
     "vector_norm",
 ]

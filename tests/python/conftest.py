@@ -34,3 +34,10 @@ def seeded_and_poisoned():
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     yield
     torch._C._set_deterministic_algorithms(False)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def kernel_cache_of_its_own(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SEQFUSE_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        yield

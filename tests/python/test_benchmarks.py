@@ -74,6 +74,13 @@ def test_enabled_layers_are_timed_beside_ours(tmp_path):
     assert "gru" in seqfuse.report()
 
 
+def test_a_cell_is_timed_beside_its_loop(tmp_path):
+    options = ["--device=cpu", "--repeats=1", f"--json={tmp_path / 'results'}"]
+    importlib.import_module("scan").main(["--shape=3,2,4", *options])
+    rows = json.loads((tmp_path / "results").read_text())["rows"]
+    assert [row["group"] for row in rows] == ["fp32 layer_norm", "fp32 ligru", "fp32 lstm"]
+
+
 def test_the_largest_error_hides_no_nan():
     one = torch.ones(1)
     assert largest_error([one, 3 * one], [one, one]) == 2

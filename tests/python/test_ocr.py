@@ -14,6 +14,7 @@ from PIL import Image, ImageDraw, ImageFont
 import predict
 import seqfuse
 import train
+import train_cell
 import train_transducer
 from batches import LineSet, shuffled_indices
 from line_files import Line, alphabet_of
@@ -238,10 +239,11 @@ def test_the_demo_prints_the_error_rate_and_both_speeds(tmp_path, monkeypatch, c
     assert (tmp_path / "ocr-demo" / "report.html").exists()
 
 
-def test_a_transducer_learns_to_read(device, folder, tmp_path, capsys):
+@pytest.mark.parametrize(("script", "steps"), [(train_transducer, "600"), (train_cell, "150")])
+def test_other_models_learn_to_read(device, script, steps, folder, tmp_path, capsys):
     for part, numbers in ("train", range(750)), ("test", range(750, 800)):
         (tmp_path / part).mkdir()
         for name in (f"{number}.{ending}" for number in numbers for ending in ("png", "gt.txt")):
             (tmp_path / part / name).symlink_to(folder / name)
-    train_transducer.main([str(tmp_path), "--steps", "600", "--device", str(device)])
+    script.main([str(tmp_path), "--steps", steps, "--device", str(device)])
     assert float(re.findall(r"([\d.]+)%", capsys.readouterr().out)[-1]) < 40

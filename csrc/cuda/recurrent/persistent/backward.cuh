@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cuda/recurrent/persistent/pipeline.cuh"
+#include "cuda/recurrent/persistent/products.cuh"
 #include "cuda/recurrent/persistent/reduce_scatter.cuh"
 #include "cuda/recurrent/persistent/traffic.cuh"
 
@@ -21,21 +22,14 @@ class BackwardBlock {
   static constexpr int kPlanes = K::kPlanes, kUnits = kUnits_, kThreads = Channel::kThreads;
   static constexpr int kMaxHidden = kChunks * kThreads,
                        kMinHidden = full_chunks(kChunks) * kThreads;
-  // In float32, a band of units shares a scale: as many as always lie in one warp.
-  static constexpr int kBand = !K::kScaled || kUnits % kWarpSize == 0 ? kUnits : 16;
-  static constexpr int kOctets = kUnits / 8, kBands = kUnits / kBand;
 
-  using WarpWeights = Weights<K, /*kTransposed=*/true, kOctets, kChunks, kThreads, kHeld>;
+  using WarpWeights = Weights<K, /*kTransposed=*/true, kUnits / 8, kChunks, kThreads, kHeld>;
   using Traffic = BackwardTraffic<K, ThreadLayout<kUnits, kThreads>, kInputRing>;
-
-  struct alignas(16) Operands {
-    uint2 planes[kPlanes][kTile][kUnits + 8];  // the spare columns spread loads over the banks
-    float inverse_scales[kBands][kTile];
-  };
+  using Gradients = BlockGradients<K, kUnits>;
 
   struct Shared {
     TurnRing turns;
-    Operands operands[2];  // of even and odd turns
+    typename Gradients::Operands operands[2];  // of even and odd turns
     typename Traffic::Ring inputs;
     typename Channel::Scratch exchange;
     typename WarpWeights::Overflow weights;
@@ -57,11 +51,7 @@ class BackwardBlock {
         turns_(thread_, shared.turns),
         traffic_(arguments, thread_, shared.inputs),
         carried_(tiles->carried[thread_.cell]),
-        operand_out_(shared.operands->planes[0][thread_.member][thread_.local_unit]),
-        operands_in_(reinterpret_cast<uint4*>(
-            shared.operands->planes[0][thread_.lane / 4])[thread_.lane % 4]),
-        scale_out_(shared.operands->inverse_scales[thread_.local_unit / kBand][thread_.member]),
-        scales_in_(reinterpret_cast<float2*>(shared.operands->inverse_scales)[thread_.lane % 4]),
+        gradients_(thread_, shared.operands),
         first_owner_(
             in_register(Share<T, kUnits>::first_owner() + (sends() ? 0 : kLargestCluster))) {}
 
@@ -73,8 +63,6 @@ class BackwardBlock {
 
  private:
   static constexpr bool kHasThinTiles = K::kScaled && kExchange == Exchange::kCluster;
-  static constexpr int kChains = kChunks * kBands == 1 && K::kGates > 2 ? 2 : 1;
-  static constexpr int kPlaneSize = kTile * (kUnits + 8);
 
   // In thin tiles, a thread whose two sequences are idle has owners past the cluster's end.
   __device__ bool sends() const {
@@ -117,65 +105,17 @@ class BackwardBlock {
       float grad_state = active ? carried.x : 0;
       grad_sums = input.step.saved.template backward<typename K::Math>(
           active ? grad_hidden + input.grad_output : 0, grad_state);
-      share_with_block(index % 2, GateOperands<K>(grad_sums), cut);
+      gradients_.share(index % 2, GateOperands<K>(grad_sums), cut, thread_, first_owner_);
       if (active) carried_[round.tile()]->x = cut ? 0 : grad_state;
     }
     __syncthreads();
 
     channel_.request(next.round());
-    multiply_and_send(index % 2, round.next());
+    const Round later = round.next();
+    gradients_.template multiply<kChunks>(
+        index % 2, weights_,
+        [&](int chunk, float4 even, float4 odd) { send(later, chunk, even, odd); });
     if (thread_.has_cell()) traffic_.store(turn, input, grad_sums);
-  }
-
-  // float32 is scaled by sequence and step, so that a NaN stays in its sequence and a gradient that
-  // has decayed keeps its precision.
-  __device__ void share_with_block(uint32_t parity, GateOperands<K> gates, bool cut) {
-    if constexpr (K::kScaled) {
-      const Scale scale = Scale::for_bits(largest_of_band(gates.largest_magnitude()));
-      gates.scale(scale.factor);
-      if (thread_.unit % kBand == 0) *scale_out_[parity] = scale.inverse;
-    }
-#pragma unroll
-    for (int plane = 0; plane < kPlanes; ++plane) {
-      gates.store(operand_out_[parity] + plane * kPlaneSize, thread_.unit, plane, cut);
-    }
-  }
-
-  __device__ uint32_t largest_of_band(uint32_t mine) const {
-    if constexpr (kBand == kWarpSize) return largest_of_warp(mine);
-    return largest_of_side(mine, (kBands == 1 ? first_owner_ : thread_.lane / kBand) % 2 == 1);
-  }
-
-  __device__ void multiply_and_send(uint32_t parity, Round round) {
-    float2 factors[kBands];
-#pragma unroll
-    for (int band = 0; band < kBands; ++band) {
-      const float2 scales = K::kScaled ? scales_in_[parity][band * kTile / 2] : float2{1, 1};
-      factors[band] = {scales.x * weights_.inverse_scale(), scales.y * weights_.inverse_scale()};
-    }
-    uint4 operands[kOctets][kPlanes];
-#pragma unroll
-    for (int i = 0; i < kOctets * kPlanes; ++i) {
-      operands[i / kPlanes][i % kPlanes] =
-          operands_in_[parity][i % kPlanes * kPlaneSize / 2 + i / kPlanes * 4];
-    }
-#pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-      Chains<kChains> sums[kBands];
-#pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) {
-        weights_.block(octet, chunk)
-            .multiply([&](int plane) { return operands[octet][plane]; }, sums[octet * 8 / kBand]);
-      }
-      float4 even = sums[0].of_sequence(0, factors[0].x),
-             odd = sums[0].of_sequence(1, factors[0].y);
-#pragma unroll
-      for (int band = 1; band < kBands; ++band) {
-        even = even + sums[band].of_sequence(0, factors[band].x);
-        odd = odd + sums[band].of_sequence(1, factors[band].y);
-      }
-      send(round, chunk, even, odd);
-    }
   }
 
   __device__ void send(Round round, int chunk, float4 even, float4 odd) const {
@@ -211,10 +151,7 @@ class BackwardBlock {
   TurnPipeline turns_;
   Traffic traffic_;
   const SharedMember<float2, Tile> carried_;
-  const SharedMember<uint2, Operands> operand_out_;
-  const SharedMember<uint4, Operands> operands_in_;
-  const SharedMember<float, Operands> scale_out_;
-  const SharedMember<float2, Operands> scales_in_;
+  const Gradients gradients_;
   const int first_owner_;
 };
 

@@ -4,6 +4,7 @@
 
 #include "cuda/recurrent/persistent/all_gather.cuh"
 #include "cuda/recurrent/persistent/pipeline.cuh"
+#include "cuda/recurrent/persistent/products.cuh"
 #include "cuda/recurrent/persistent/traffic.cuh"
 
 namespace seqfuse::cuda::recurrent {
@@ -23,10 +24,8 @@ class ForwardBlock {
   static constexpr int kWarps = kThreads / kWarpSize, kOctets = kUnits / 8 / (kWarps / kSplits);
 
   using WarpWeights = Weights<K, /*kTransposed=*/false, kOctets, kChunks, kThreads, kHeld>;
-  using Share = Vector<float, K::kGates == 3 ? 4 : K::kGates>;  // one warp's part of a cell's sums
-  static constexpr int kShareColumns =
-      kUnits + 16 / sizeof(Share);  // spreads stores over the banks
-  using Shares = Share[kSplits][kTile][kShareColumns];
+  using Shares = WarpShares<K, kSplits, kUnits>;
+  using Share = typename Shares::Share;
   using Traffic = ForwardTraffic<K, ThreadLayout<kUnits, kThreads>, kInputRing>;
 
   struct Shared {
@@ -53,9 +52,9 @@ class ForwardBlock {
         turns_(thread_, shared.turns),
         tiles_(tiles),
         states_(tiles->states[thread_.cell]),
-        shares_out_(shared.shares[0][thread_.warp % kSplits][thread_.lane % 4 * 2]
-                                 [first_unit() + thread_.lane / 4]),
-        shares_in_(shared.shares[0][0][thread_.member][thread_.local_unit]),
+        shares_out_(shared.shares->values[thread_.warp % kSplits][thread_.lane % 4 * 2]
+                                         [first_unit() + thread_.lane / 4]),
+        shares_in_(shared.shares->values[0][thread_.member][thread_.local_unit]),
         traffic_(pass_, thread_, shared.inputs) {}
 
   __device__ void run() {
@@ -67,8 +66,6 @@ class ForwardBlock {
  private:
   using Cell = typename K::Cell;
   using CellSums = typename K::CellSums;
-
-  static constexpr int kChains = kOctets == 1 && kChunks * kPlanes > 1 && K::kGates > 1 ? 2 : 1;
 
   __device__ int first_unit() const { return thread_.warp / kSplits * kOctets * 8; }
 
@@ -105,7 +102,7 @@ class ForwardBlock {
   __device__ void take(const Turn& turn, const Turn& next, uint32_t index) {
     const Round round = turn.round();
     channel_.await(round);
-    multiply(round, shares_out_[index % 2]);
+    Shares::template multiply<kOctets, kChunks>(weights_, channel_, round, shares_out_[index % 2]);
     channel_.request(next.round());
     __syncthreads();
     if (!thread_.has_cell()) return;
@@ -125,47 +122,15 @@ class ForwardBlock {
     traffic_.store(turn, {{step.activations, state}, step.output});
   }
 
-  __device__ void multiply(Round round, Share* shares) {
-    typename WarpWeights::Block::template Result<kChains> sums[kOctets];
-#pragma unroll
-    for (int i = 0; i < kChunks * kOctets; ++i) {
-      const int chunk = i / kOctets, octet = i % kOctets;
-      weights_.block(octet, chunk)
-          .multiply([&](int plane) { return channel_.operand(round, chunk, plane); }, sums[octet]);
-    }
-#pragma unroll
-    for (int i = 0; i < 2 * kOctets; ++i) {
-      const float4 gates = sums[i / 2].of_sequence(i % 2, weights_.inverse_scale());
-      Share share;
-      memcpy(&share, &gates, sizeof(Share));
-      shares[i % 2 * kShareColumns + i / 2 * 8] = share;
-    }
-  }
-
   __device__ CellSums add_shares(const Share* shares, float inverse_scale) const {
-    Share sum = shares[0];
-#pragma unroll
-    for (int split = 1; split < kSplits; ++split) {
-      const Share share = shares[split * kTile * kShareColumns];
-#pragma unroll
-      for (int gate = 0; gate < K::kGates; ++gate) sum[gate] += share[gate];
-    }
+    const Share sum = Shares::add(shares);
     return recurrent_sums<Cell, float>(
         [&](int gate) { return K::kScaled ? sum[gate] * inverse_scale : sum[gate]; });
   }
 
   __device__ void send(Round round, float hidden, const Scale& scale) const {
     if constexpr (K::kScaled) hidden *= scale.factor;
-    if (kExchange == Exchange::kPolled && thread_.unit % 8 == 0)
-      hidden = K::without_last_bit(hidden);
-#pragma unroll
-    for (int plane = 0; plane < kPlanes; ++plane) {
-      const float mine = K::plane_of(hidden, plane);
-      const uint32_t pair =
-          pack_pair<typename K::Operand>(mine, __shfl_down_sync(kAllLanes, mine, 1));
-      const auto from = [&](int lane) { return __shfl_sync(kAllLanes, pair, packet_lane_ + lane); };
-      channel_.send(round, plane, {from(0), from(2), from(4), from(6)});
-    }
+    send_operand<K, kExchange>(channel_, round, hidden, thread_.unit, packet_lane_);
   }
 
   __device__ void end() {

@@ -57,12 +57,16 @@ struct Patch {
 
   Patch() = default;
 
-  // `matrix` has `size` units and columns. The block starts at `unit` and `column`, and is zero
-  // outside the matrix.
-  __device__ Patch(const T* matrix, int size, int unit, int column) {
+  // The thread's first unit and column, in the block that starts there.
+  __device__ static int2 corner(int unit, int column) {
     const int lane = threadIdx.x % kWarpSize;
-    unit += kTransposed ? lane % 4 * 2 : lane / 4;
-    column += kColumns * (kTransposed ? lane / 4 : lane % 4);
+    return {unit + (kTransposed ? lane % 4 * 2 : lane / 4),
+            column + kColumns * (kTransposed ? lane / 4 : lane % 4)};
+  }
+
+  // `matrix` has `size` units and columns. The block is zero outside it.
+  __device__ Patch(const T* matrix, int size, int first_unit, int first_column) {
+    const auto [unit, column] = corner(first_unit, first_column);
     if (unit >= size || column >= size) return;
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {

@@ -1,0 +1,1 @@
+"""How `seqfuse.scan` turns a cell into kernels. docs/internals/scan.md gives the stages."""
