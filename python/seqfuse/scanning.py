@@ -12,6 +12,8 @@ from seqfuse._lengths import Lengths, as_tensor
 
 State = TypeVar("State", bound=Tensor | tuple[Tensor, ...] | list[Tensor])
 
+_WARNING = "seqfuse.scan runs the cell as a loop, because it "
+
 
 def scan(
     cell: Callable[[Any, Any], Any],
@@ -29,8 +31,21 @@ def scan(
     step's state, or the first of its tuple, and the last state. `lengths`, `resets` and `reverse`
     are those of `seqfuse.LSTM`. A cell that cannot be fused runs as a loop, with a warning.
     """
-    run = torch.compiler.disable(_scan) if torch.compiler.is_compiling() else _scan
-    return run(cell, inputs, state, lengths, resets, reverse, batch_first)  # type: ignore[no-any-return]
+    run = _scan
+    if torch.compiler.is_dynamo_compiling() and _may_break_graph():
+        run = torch.compiler.disable(_scan)
+    return run(cell, inputs, state, lengths, resets, reverse, batch_first)
+
+
+def _may_break_graph() -> bool:
+    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    if tracer.one_graph:
+        warnings.warn(_WARNING + "is compiled with fullgraph=True", stacklevel=1)
+    return not tracer.one_graph
+
+
+# Dynamo calls it as it traces. `assume_constant_result` does this, but imports Dynamo.
+_may_break_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _as_list(given: Any, what: str) -> list[Tensor]:
@@ -43,7 +58,7 @@ def _as_list(given: Any, what: str) -> list[Tensor]:
 def _packer(given: Any) -> Callable[[list[Tensor]], Any]:
     if isinstance(given, Tensor):
         return lambda items: items[0]
-    return getattr(given, "_make", type(given))
+    return (lambda items: type(given)(*items)) if hasattr(given, "_fields") else type(given)
 
 
 def _shapes(tensors: list[Tensor]) -> str:
@@ -77,7 +92,7 @@ def _active(lengths: Lengths, like: Tensor) -> tuple[Tensor, Tensor]:
         (given.clamp(0, steps) == given).all(),
         f"seqfuse.scan: lengths must be in [0, {steps}]",
     )
-    if not given.is_cpu:
+    if not given.is_cpu or torch.compiler.is_compiling():
         torch._assert_async(is_valid, message)
     elif not is_valid:
         raise ValueError(message)
@@ -107,7 +122,8 @@ def _without_padding(x: Tensor, active: Tensor, longest: Tensor) -> Tensor:
 def _is_plain(tensors: list[Tensor]) -> bool:
     """Whether the kernels can take them, and nothing has to see each operator."""
     return (
-        tensors[0].device.type in ("cpu", "cuda")
+        not torch.compiler.is_dynamo_compiling()
+        and tensors[0].device.type in ("cpu", "cuda")
         and all(type(x) in (Tensor, nn.Parameter) and x.numel() > 0 for x in tensors)
         and not torch._C._len_torch_dispatch_stack()
         and not torch._C._are_functorch_transforms_active()
@@ -169,7 +185,7 @@ def _scan(
     outputs, finals = result or run_loop(step, frames, states, active, cut, reverse)
     if reason:
         _C.report_plan("scan", lambda: f"a loop, because the cell {reason}")
-        warnings.warn(f"seqfuse.scan runs the cell as a loop, because it {reason}", stacklevel=3)
+        warnings.warn(_WARNING + reason, stacklevel=3)
     finals = [final.to(given.dtype) for final, given in zip(finals, states, strict=True)]
     outputs = outputs.to(states[0].dtype)
     return outputs.transpose(0, 1) if batch_first else outputs, pack_states(finals)

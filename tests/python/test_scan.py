@@ -157,6 +157,11 @@ AS_WRITTEN = {
         lambda c, x, h: h + c.rate.exp() * torch.tanh(x @ c.w + h @ (c.u - c.u.T)),
         rate=nn.Parameter(torch.tensor(-2.0)),
     ),
+    "einsum": lambda: plain(
+        lambda c, x, h: torch.einsum(
+            "bi,ji->bj", (x @ c.w + torch.einsum("...i, ij -> ...j", h, c.u)).tanh(), c.u
+        )
+    ),
     "straight through": lambda: plain(straight_through),
     "batch norm of the input": lambda: plain(hoisted_norm),
     "the largest unit": lambda: plain(
@@ -349,6 +354,34 @@ def test_compile_checkpoint_inference_mode_and_func(device):
     with _plans.recorded() as plans:
         assert relative_error(gradient(torch.compile(loss, backend="aot_eager")), want) < 1e-5
     assert plans[0].startswith("scan: fused")
+
+
+def test_a_full_graph_holds_the_loop():
+    x, states = problem(torch.device("cpu"), [H, H])
+    cell, options = example("LayerNormLSTM").to(x), {"lengths": torch.tensor([7, 2, 0, 7, 5])}
+    compiled = torch.compile(seqfuse.scan, fullgraph=True, backend="eager")
+    with pytest.warns(UserWarning, match="fullgraph"):
+        got = results_of(compiled, cell, x, states, **options)
+    torch.testing.assert_close(got, results_of(loop, cell, x, states, **options))
+
+
+def test_ddp_gets_every_gradient(tmp_path):
+    x, (h,) = problem(torch.device("cpu"))
+    cell = example("GRUCell").to(x)
+    want = torch.autograd.grad(loop(cell, x, h)[0].sum(), list(cell.parameters()))
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        layer = Cell(lambda c, x, h: seqfuse.scan(c.cell, x, h)[0], cell=cell)
+        model = nn.parallel.DistributedDataParallel(layer)
+        for _ in range(2):  # the second fails if the first missed a parameter
+            model.zero_grad()
+            model(x, h).sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    torch.testing.assert_close([p.grad for p in cell.parameters()], list(want))
 
 
 @pytest.mark.parametrize("shape", [(0, N, D), (T, 0, D)])

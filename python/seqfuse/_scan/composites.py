@@ -2,6 +2,7 @@
 or would cost the kernels an exchange."""
 
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -152,8 +153,20 @@ def _gru_cell(
     return n + (x_z + h_z).sigmoid() * (h - n)
 
 
-# These would reach the dispatcher as fused kernels, or as writes into views.
-STOCK_CELLS: dict[Any, Callable[..., Any]] = {
+def _einsum(*args: Any) -> Any:
+    equation = args[0].replace(" ", "") if isinstance(args[0], str) else ""
+    form = re.fullmatch(r"(\w|\.{3})(\w),(\w\w)->\1(\w)", equation)
+    if form and len(args) == 3 and len({*form.group(1, 2, 4)}) == 3:
+        if form[3] == form[2] + form[4] and args[1].shape[-1] == args[2].shape[0]:
+            return args[1] @ args[2]
+        if form[3] == form[4] + form[2] and args[1].shape[-1] == args[2].shape[1]:
+            return linear(args[1], args[2])
+    return torch.einsum(*args)
+
+
+# These would reach the dispatcher as fused kernels, as writes into views, or with the batch moved.
+STOCK_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    torch.einsum: _einsum,
     torch.lstm_cell: _lstm_cell,
     torch.gru_cell: _gru_cell,
     torch.rnn_tanh_cell: lambda *args: _sums(*args).tanh(),

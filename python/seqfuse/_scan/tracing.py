@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from seqfuse._scan.composites import STOCK_CELLS
+from seqfuse._scan.composites import STOCK_FUNCTIONS
 from seqfuse._scan.effects import Snapshot
 from seqfuse._scan.graph import Node, Recorder, Unfusable, name_of, names
 
@@ -137,7 +137,7 @@ class _Calls(TorchFunctionMode):
             if func in (Tensor.tolist, Tensor.numpy, Tensor.item, Tensor.register_hook):
                 raise Unfusable(f"calls {_name(func)}")
             recorder.is_open = True
-            result = STOCK_CELLS.get(func, func)(*args, **kwargs)
+            result = STOCK_FUNCTIONS.get(func, func)(*args, **kwargs)
             results = result if isinstance(result, list | tuple) else [result]
             if not all(isinstance(item, Tensor) for item in results):
                 raise Unfusable(f"calls {_name(func)}")
