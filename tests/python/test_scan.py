@@ -162,6 +162,14 @@ AS_WRITTEN = {
             "bi,ji->bj", (x @ c.w + torch.einsum("...i, ij -> ...j", h, c.u)).tanh(), c.u
         )
     ),
+    "a norm of cat([x, h])": lambda: (
+        Cell(
+            lambda c, x, h: c.all(c.norm(torch.cat([x, h], 1))).tanh(),
+            all=linear(D + H, H),
+            norm=nn.LayerNorm(D + H),
+        ),
+        [H],
+    ),
     "straight through": lambda: plain(straight_through),
     "batch norm of the input": lambda: plain(hoisted_norm),
     "the largest unit": lambda: plain(

@@ -6,6 +6,7 @@ so any of them will do, as long as the units line up again wherever there is ari
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import pairwise
 from operator import getitem
@@ -70,6 +71,9 @@ class LoweredStep:
     outputs: list[Lane]
     state_dtypes: list[torch.dtype]
     lanes: list[Lane]  # all that the results depend on, in order
+
+
+_Group = dict[int, list[Lane]]  # what a reduction takes, by its number of units
 
 
 def _derive(op: Any, node: Node, *args: Any, shape: Any, dtype: Any = None, **kwargs: Any) -> Node:
@@ -138,6 +142,12 @@ class _Lowering:
         slots = [Formula.Slot(op is aten.where.self and not i) for i, _ in enumerate(args)]
         template = [s if isinstance(a, Lane) else a for s, a in zip(slots, args, strict=True)]
         return self.lane(Formula.of(op, template, {}), lanes, max(lane.width for lane in lanes))
+
+    def times(self, lane: Lane, factor: Any) -> Lane:
+        return self.apply(aten.mul.Tensor, lane, factor)
+
+    def square(self, lane: Lane) -> Lane:
+        return self.times(lane, lane)
 
     def add_up(self, lanes: list[Lane]) -> Lane:
         total = lanes[0]
@@ -211,26 +221,28 @@ class _Lowering:
             return self.lane("input", (), 0 if is_one else width, (self.input(source), column))
         raise Unfusable(f"mixes different units in {why}")
 
+    def width_without_lanes(self, codes: Tensor) -> int:
+        """For operands, one to a row, that are hoisted or have one value for the sequence."""
+        size = codes.shape[1]
+        width = self.width_for(size) or 1
+        lanes = {i for i, source in enumerate(self.sources) if isinstance(source, Lane)}
+        most = max(len(lanes.intersection(row)) for row in (codes // _SOURCE).tolist())
+        return 1 if most * width > size else width
+
     def line_up(self, tables: list[Tensor], why: str) -> tuple[list[Tensor], list[list[Lane]]]:
         """Cuts flat tables of one size into lanes. Gives each cut's positions, and its lanes."""
-        size = len(tables[0])
-        if size == 0:
-            raise Unfusable(f"has an empty tensor in {why}")
-        widths = torch.tensor(
-            [getattr(source, "width", 0) for source in self.sources], device="cpu"
-        )
-        guides = [table for table in tables if widths[table // _SOURCE].any()]
-        if guides:
-            width, units = int(widths[guides[0] // _SOURCE].max()), guides[0] % _SOURCE
-        else:
-            width = self.width_for(size) or 1
-            lanes = {i for i, source in enumerate(self.sources) if isinstance(source, Lane)}
-            if any(len(lanes.intersection((t // _SOURCE).tolist())) * width > size for t in tables):
-                width = 1  # a few numbers for each sequence
-            units = _count(size) % width
-        if size % width != 0 or size // width > _MOST_LANES:
-            raise Unfusable(f"mixes different units in {why}")
-        cuts = list(units.argsort(stable=True).view(width, -1).t())
+        known = torch.tensor([getattr(source, "width", 0) for source in self.sources], device="cpu")
+        codes = torch.stack(tables)
+        widths, guides = known[codes // _SOURCE].max(0)  # at each position, the widest operand
+        units = codes.gather(0, guides[None])[0] % _SOURCE
+        cuts: list[Tensor] = []
+        for known_width in widths.unique().tolist():
+            positions = (widths == known_width).nonzero().flatten()
+            width = known_width or self.width_without_lanes(codes[:, positions])
+            order = units[positions] if known_width else _count(len(positions)) % width
+            if len(positions) % width != 0 or len(positions) > _MOST_LANES * width:
+                raise Unfusable(f"mixes different units in {why}")
+            cuts += positions[order.argsort(stable=True)].view(width, -1).t()
         return cuts, [[self.lane_at(table[cut], why) for table in tables] for cut in cuts]
 
     def spares_batch(self, node: Node) -> bool:
@@ -271,58 +283,56 @@ class _Lowering:
         count = math.prod(table.shape[axis] for axis in axes)
         rows = table.movedim(axes, list(range(-len(axes), 0))).reshape(-1, count)
         if len(rows) in self.widths and len(rows) > 1 and count <= _MOST_LANES:  # across lanes
-            groups = [[self.lane_at(column, str(node.op)) for column in rows.t()]]
-            width = 0
+            groups = [{1: [self.lane_at(column, str(node.op)) for column in rows.t()]}]
         elif len(rows) <= _MOST_LANES:
-            groups = [[lanes[0] for lanes in self.line_up([row], str(node.op))[1]] for row in rows]
-            width = count // len(groups[0])
+            groups = [{} for _ in rows]
+            for group, row in zip(groups, rows, strict=True):
+                for cut, (lane,) in zip(*self.line_up([row], str(node.op)), strict=True):
+                    group.setdefault(len(cut), []).append(lane)
         else:
             raise Unfusable(f"reduces groups of units with {node.op}")
-
-        def over_units(op: str, lane: Lane) -> Lane:
-            if width <= 1:
-                return lane
-            total = self.lane("sum", [lane], 0, width)
-            return total if op == "sum" else self.lane(op, [lane, total], 0, width)
-
-        results = []
-        for lanes in groups:
-            own_mean = self.apply(aten.mul.Tensor, self.add_up(lanes), 1 / len(lanes))
-            if node.name == "amax":
-                total = functools.reduce(functools.partial(self.apply, aten.maximum.default), lanes)
-                total = total if width <= 1 else self.lane("max", [total], 0, width)
-            elif node.name == "var" and self.is_coarse:
-                mean = self.apply(aten.mul.Tensor, over_units("sum", own_mean), len(lanes) / count)
-                squares = [self.apply(aten.mul.Tensor, lane, lane) for lane in lanes]
-                of_mean = self.apply(
-                    aten.mul.Tensor, self.apply(aten.mul.Tensor, mean, mean), count
-                )
-                total = self.apply(
-                    aten.sub.Tensor, over_units("sum", self.add_up(squares)), of_mean
-                )
-                total = self.apply(aten.clamp_min.default, total, 0)
-            elif node.name == "var":
-                terms = []
-                if len(lanes) > 1 or width <= 1:
-                    apart = [self.apply(aten.sub.Tensor, lane, own_mean) for lane in lanes]
-                    squares = [self.apply(aten.mul.Tensor, lane, lane) for lane in apart]
-                    terms.append(over_units("sum", self.add_up(squares)))
-                if width > 1:
-                    spread = over_units("spread", own_mean)
-                    terms.append(self.apply(aten.mul.Tensor, spread, len(lanes)))
-                total = self.add_up(terms)
-            else:
-                total = over_units("sum", own_mean)
-            correction = node.argument("correction")
-            freedom = count - (1 if correction is None else correction)
-            factor = {
-                "amax": 1,
-                "sum": len(lanes),
-                "mean": len(lanes) / count,
-                "var": 1 / freedom if freedom > 0 else math.inf,
-            }[node.name]
-            results.append(self.apply(aten.mul.Tensor, total, factor))
+        results = [self.reduction(node, group, count) for group in groups]
         return self.table_of_lanes(results).view(1, *node.shape[1:])
+
+    def over_units(self, op: str, lane: Lane, width: int) -> Lane:
+        return lane if width == 1 else self.lane(op, [lane], 0, width)
+
+    def total(self, group: _Group, term: Callable[[Lane], Lane] = lambda lane: lane) -> Lane:
+        sums = {width: self.add_up(list(map(term, lanes))) for width, lanes in group.items()}
+        return self.add_up([self.over_units("sum", lane, width) for width, lane in sums.items()])
+
+    def reduction(self, node: Node, group: _Group, count: int) -> Lane:
+        if node.name == "amax":
+            larger = functools.partial(self.apply, aten.maximum.default)
+            parts = {width: functools.reduce(larger, lanes) for width, lanes in group.items()}
+            return functools.reduce(
+                larger, [self.over_units("max", x, w) for w, x in parts.items()]
+            )
+        if node.name != "var":
+            return self.times(self.total(group), 1 / count if node.name == "mean" else 1)
+        correction = node.argument("correction")
+        freedom = count - (1 if correction is None else correction)
+        return self.times(self.spread(group, count), 1 / freedom if freedom > 0 else math.inf)
+
+    def spread(self, group: _Group, count: int) -> Lane:
+        """Σ (x - mean)², in the same exchange as the mean where that can be."""
+
+        def squares_about(mean: Lane) -> Lane:
+            return self.total(group, lambda x: self.square(self.apply(aten.sub.Tensor, x, mean)))
+
+        total, (width, lanes) = self.total(group), next(iter(group.items()))
+        if self.is_coarse:
+            of_mean = self.times(self.square(total), 1 / count)
+            spread = self.apply(aten.sub.Tensor, self.total(group, self.square), of_mean)
+            return self.apply(aten.clamp_min.default, spread, 0)
+        if len(group) > 1 or width == 1:
+            return squares_about(self.times(total, 1 / count))
+        # That of the units' own sums, and that within each unit.
+        own = self.add_up(lanes)
+        between = self.times(self.lane("spread", [own, total], 0, width), 1 / len(lanes))
+        if len(lanes) == 1:
+            return between
+        return self.add_up([between, squares_about(self.times(own, 1 / len(lanes)))])
 
     def gate(self, operand: Lane, width: int, dtype: torch.dtype, block: Any) -> Lane:
         key = (operand, width, dtype, "product")
@@ -371,6 +381,8 @@ class _Lowering:
 
     def lower(self, node: Node) -> Any:
         name, is_whole = node.name, node.name in SPLITS
+        if 0 in node.shape:
+            raise Unfusable(f"makes an empty tensor with {node.op}")
         if not is_whole and (node.shape[:1] != (self.batch,) or node.device != self.device):
             raise Unfusable(f"moves or mixes the batch with {node.op}")
         is_real = node.dtype.is_floating_point and (node.dtype == torch.float64) == self.is_double
