@@ -205,6 +205,25 @@ def test_dtypes(device, dtype):
     assert_equals_loop(example("SplitNormLSTM", 33).to(x), x, states)
 
 
+ELEMENTWISE = {
+    **{name: getattr(torch, name) for name in ("cos", "exp2", "expm1", "log2", "logit", "rsqrt")},
+    **{name: getattr(torch, name) for name in ("sinh", "cosh", "tan", "atanh", "sinc", "frac")},
+    **{name: getattr(F, name) for name in ("relu6", "celu", "selu", "hardswish", "tanhshrink")},
+    "powers": lambda a: a**1.7 + 2**a + a**-2 + a**a,
+    "roundings": lambda a: a * ((5 * a).ceil() + (-5 * a).trunc() + (a - 0.5).sign()),
+    "logic": lambda a: torch.where((a > 0.5) & ~(a > 0.7) | (a < 0.3), a, 0.0),
+    "several operands": lambda a: torch.addcmul(a, a, 1 - a, value=2).logaddexp(a).xlogy(a),
+    "glu": lambda a: F.glu(torch.cat([a, 1 - a], 1)),
+}
+
+
+def test_all_elementwise_operators_in_one_cell(device):
+    def step(_, x, h):
+        return sum(op((x + h).sigmoid()).tanh() for op in ELEMENTWISE.values()) / len(ELEMENTWISE)
+
+    assert_equals_loop(Cell(step), *problem(device, [D]))
+
+
 def test_gradients_at_kinks_are_autograds(device):
     def step(_, x, h):
         a = x + h

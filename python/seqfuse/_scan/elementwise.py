@@ -95,6 +95,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "clamp_min": _clamp,
     "clamp_max": lambda b, x, most: _clamp(b, x, None, most),
     "relu": lambda b, x: b("maximum", x, 0),
+    "leaky_relu": lambda b, x, slope=0.01: b("where", b("lt", 0, x), x, b("mul", x, slope)),
     "sigmoid_backward": lambda b, grad, y: b("mul", grad, b("mul", y, b("sub", 1, y))),
     "tanh_backward": lambda b, grad, y: b("mul", grad, b("sub", 1, b("mul", y, y))),
     "threshold_backward": lambda b, grad, x, least: b("where", b("le", x, least), 0, grad),

@@ -1,5 +1,6 @@
 """Records one step of a cell as a graph of ATen operators, without mutation."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from operator import getitem
@@ -187,7 +188,7 @@ class Recorder(TorchDispatchMode):
             if op not in decomposition_table:
                 raise Unfusable(f"applies {op} to its state")
             try:
-                return self._record_parts(decomposition_table[op], args, kwargs)
+                return self._record_parts(self._decomposition(op), args, kwargs)
             except Unfusable as error:
                 raise Unfusable(f"applies {op} to its state") from error
         results = op(*args, **kwargs)
@@ -200,6 +201,15 @@ class Recorder(TorchDispatchMode):
         else:
             raise Unfusable(f"reads a tensor's value with {op}")
         return results
+
+    def _decomposition(self, op: OpOverload) -> Any:
+        """An elementwise operator is recorded in float64 alone. It can do without the wrappers that
+        promote types, which import Dynamo."""
+        return (
+            inspect.unwrap(decomposition_table[op])
+            if is_elementwise(op)
+            else decomposition_table[op]
+        )
 
     def _record_parts(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with self:
