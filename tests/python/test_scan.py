@@ -92,6 +92,12 @@ def straight_through(c, x, h):
     return soft + ((soft > 0.5).to(soft.dtype) - soft).detach()
 
 
+def without_gradient(c, x, h):
+    with torch.no_grad():
+        scale = (h @ c.u).sigmoid().mul_(c.w[0])
+    return torch.tanh(x @ c.w + h * scale + h.data / 2)
+
+
 def norm_of_each_gate(c, x, h):
     z, n = F.layer_norm((x @ c.w + h @ c.u).reshape(len(h), 2, H), [H]).unbind(1)
     return torch.stack([z.sigmoid() * h, n.tanh()], 1).mean(1)
@@ -170,6 +176,7 @@ AS_WRITTEN = {
         ),
         [H],
     ),
+    "no_grad": lambda: plain(without_gradient),
     "straight through": lambda: plain(straight_through),
     "batch norm of the input": lambda: plain(hoisted_norm),
     "the largest unit": lambda: plain(
@@ -308,6 +315,7 @@ DRAWS = {
     "rand_like": lambda h: (torch.rand_like(h) < 0.7).to(h.dtype),
     "rand": lambda h: (torch.rand(h.shape, device=h.device) < 0.7) * (h * 0 + 1),
     "bernoulli": lambda h: torch.bernoulli(h * 0 + 0.7),
+    "new": lambda h: h.data.new(h.size()).bernoulli_(0.7),
     "bernoulli_": lambda h: h.new_empty(h.size()).bernoulli_(0.7),
 }
 
@@ -325,6 +333,16 @@ def test_random_operators_draw_anew_at_each_step_and_follow_the_seed(device, nam
     assert abs(output.mean() - 0.7) < 0.02
     assert abs((output[1:] * output[:-1]).mean() - 0.49) < 0.02
     assert torch.autograd.grad(output.sum(), x)[0].equal(output)
+
+
+def test_equal_gradients_share_no_memory():
+    x, (h,) = problem(torch.device("cpu"))
+    cell = Cell(
+        lambda c, x, h: c.gain * (c.w(x) + c.u(h)).tanh(), w=linear(D, H), u=linear(H, H), gain=(H,)
+    )
+    seqfuse.scan(cell.to(x), x, h)[0].sum().backward()
+    cell.w.bias.grad.zero_()
+    assert cell.u.bias.grad.all()
 
 
 def test_autocast(device):

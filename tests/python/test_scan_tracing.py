@@ -75,6 +75,20 @@ class Spike(Reversal):
         return (x > 0).to(x.dtype)
 
 
+class QuietSpike(Reversal):
+    @staticmethod
+    @torch.no_grad()
+    def forward(_, x):
+        return (x > 0).to(x.dtype)
+
+
+def clipped_in_secret(h):
+    h = 2 * h
+    with torch.no_grad():
+        h.clamp_(-0.5, 0.5)
+    return h
+
+
 def through_a_view(h):
     h = h + 1
     h[:, :4].mul_(0.5)
@@ -91,6 +105,8 @@ UNFUSABLE = {
     "__bool__|local_scalar": lambda h: h if X[0, 0, 0] > 0 else -h,
     "custom autograd": Spike.apply,
     "custom autograd|out of the tracer": Reversal.apply,
+    "custom autograd function": QuietSpike.apply,
+    "from autograd": clipped_in_secret,
     "through a view": through_a_view,
 }
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,30 +45,20 @@ class Kernels:
 
 
 def _gradient(
-    like: Tensor, parts: list[tuple[int, Place]], columns_of: Callable[[Array], Tensor]
-) -> Tensor:
+    like: Tensor, parts: list[tuple[int, Place]], arrays: Callable[[Array], Tensor]
+) -> Any:
     """Puts an input's gradient together from the places that hold its columns."""
-    runs: list[list[Any]] = []  # the input's first column, an array, its first column, the count
-    for column, place in parts:
-        last, count = runs[-1] if runs else None, place.width or 1
-        if (
-            last
-            and last[1] is place.array
-            and (column, place.column) == (last[0] + last[3], last[2] + last[3])
-        ):
-            last[3] += count
-        else:
-            runs.append([column, place.array, place.column, count])
+    *outer, columns = like.shape
     pieces = []
-    for _, array, first, count in runs:
-        whole = columns_of(array)
-        piece = whole if count == array.columns else whole.narrow(-1, first, count)
-        pieces.append(piece.sum_to_size(*like.shape[:-1], count))
-    if len(runs) == 1 and runs[0][3] == like.shape[-1]:
+    for _, place in parts:
+        piece, count = arrays(place.array), place.width or 1
+        piece = piece if count == place.array.columns else piece.narrow(-1, place.column, count)
+        pieces.append(piece if piece.shape == like.shape else piece.sum_to_size(*outer, count))
+    if len(pieces) == 1 and pieces[0].shape[-1] == columns:
         return pieces[0]
     grad = pieces[0].new_zeros(like.shape)
-    for run, piece in zip(runs, pieces, strict=True):
-        grad.narrow(-1, run[0], run[3]).add_(piece)
+    for (column, _), piece in zip(parts, pieces, strict=True):
+        grad.narrow(-1, column, piece.shape[-1]).add_(piece)
     return grad
 
 
@@ -89,7 +80,7 @@ class Recurrence(torch.autograd.Function):
         kernels, steps, reverse = ctx.call
         passes, saved, needs = kernels.passes, ctx.saved_tensors, ctx.needs_input_grad[3:]
         given = saved[: len(needs)]
-        with torch.autocast(kernels.device.type, enabled=False):
+        with torch._C._DisableAutocast():
             if torch.is_grad_enabled() or any(map(_is_special, grads)):
                 return (
                     None,
@@ -107,18 +98,19 @@ class Recurrence(torch.autograd.Function):
             tensors = dict(zip(arrays, (*saved, *grads), strict=True))
             kernels.run(passes.backward, tensors, steps, len(given[-1]), reverse)
             results: list[Any] = [None] * len(passes.inputs)
-            totals: dict[Array, Tensor] = {}
+            totals: dict[Any, Tensor] = {}  # parameters share one sum over the batch, and one cast
 
-            def over_batch(array: Array) -> Tensor:
-                if array not in totals:
-                    totals[array] = tensors[array].sum(0)
-                return totals[array]
+            def total(dtype: torch.dtype, array: Array) -> Tensor:
+                if (array, dtype) not in totals:
+                    totals[array, dtype] = tensors[array].sum(0).to(dtype)
+                return totals[array, dtype]
 
             for index, parts in passes.input_grads.items():
-                is_shared = given[index].dim() == 1
-                results[index] = _gradient(
-                    given[index], parts, over_batch if is_shared else tensors.__getitem__
-                )
+                like = given[index]
+                source = partial(total, like.dtype) if like.dim() == 1 else tensors.__getitem__
+                results[index] = _gradient(like, parts, source)
+                if index in passes.shared_grads and (like.is_leaf or like.dim() < 3):
+                    results[index] = results[index].clone()  # or two `.grad` would share memory
             for index, (of_gates, operand) in passes.weight_grads.items():
                 results[index] = (
                     tensors[of_gates].flatten(0, 1).t().mm(tensors[operand].flatten(0, 1))

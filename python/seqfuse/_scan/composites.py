@@ -167,6 +167,7 @@ def _einsum(*args: Any) -> Any:
 # These would reach the dispatcher as fused kernels, as writes into views, or with the batch moved.
 STOCK_FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.einsum: _einsum,
+    Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
     torch.lstm_cell: _lstm_cell,
     torch.gru_cell: _gru_cell,
     torch.rnn_tanh_cell: lambda *args: _sums(*args).tanh(),

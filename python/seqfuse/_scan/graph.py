@@ -128,7 +128,7 @@ class Recorder(TorchDispatchMode):
         self._keeps = keeps or _has_kernel
         self._tensors: dict[int, tuple[Tensor, Node | None]] = {}
         self._given: set[int] = set()
-        self.is_open = True
+        self.is_open, self.detaches = True, False
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -148,6 +148,8 @@ class Recorder(TorchDispatchMode):
 
     def _bind(self, tensor: Tensor, op: Any, args: tuple[Any, ...], kwargs: Any = None) -> Node:
         node = Node(op, args, tuple(tensor.shape), tensor.dtype, tensor.device, kwargs or {})
+        if self.detaches and not isinstance(op, str):
+            node = Node(aten.detach.default, (node,), node.shape, node.dtype, node.device)
         self._tensors[id(tensor)] = (tensor, node)
         return node
 
@@ -220,6 +222,8 @@ class Recorder(TorchDispatchMode):
         storage = target.untyped_storage()._cdata
         if storage in self._given:
             raise Unfusable(f"changes a tensor from outside with {op}")
+        if self.detaches and self.node_of(target).name not in ("detach", "full", "draw"):
+            raise Unfusable(f"hides {op} from autograd")
         marks = torch.zeros(target.untyped_storage().nbytes(), dtype=torch.bool, device="cpu")
 
         def marks_of(view: Tensor) -> Tensor:

@@ -88,4 +88,6 @@ class Hoisted:
                     len(inputs[0]), *node.shape, dtype=node.dtype, device=node.device
                 )
                 values[node] = args[0](empty, *args[1:], **node.kwargs)
-        return [values[node] for node in self._results]
+        # A number for each step is no longer a scalar here, and so may have widened a result.
+        results = [(values[node], node.dtype) for node in self._results]
+        return [x if x.dtype == dtype else x.to(dtype) for x, dtype in results]

@@ -84,6 +84,17 @@ def _places(array: Array, lanes: list[Lane]) -> list[Place]:
     return [_append(array, lane.width) for lane in lanes]
 
 
+def _add_part(parts: list[tuple[int, Place]], column: int, place: Place) -> None:
+    """Joins it to the last part if it continues that, both in the input and in its array."""
+    if parts:
+        first, last = parts[-1]
+        count = last.width or 1
+        if last.array is place.array and column - first == place.column - last.column == count:
+            parts[-1] = first, Place(last.array, last.column, count + (place.width or 1))
+            return
+    parts.append((column, place))
+
+
 class Passes:
     """`wanted` tells which of the step's inputs need a gradient. With None there is no backward
     program. With `stored_as`, every array has that dtype."""
@@ -191,6 +202,7 @@ class Passes:
 
         # For each input, the places whose sums are its gradient: (its first column, place).
         self.input_grads: dict[int, list[tuple[int, Place]]] = defaultdict(list)
+        self.shared_grads: set[int] = set()  # the inputs with a place that an earlier one has too
         # For each matrix of weights, what its gates' gradients and its operand were.
         self.weight_grads: dict[int, tuple[Array, Array]] = {}
         stored: dict[Any, Place] = {}
@@ -210,10 +222,13 @@ class Passes:
                     program.stores.append((grad, place))
         inputs = [lane for lane in step.lanes if lane.op == "input" and grads.reaches(lane)]
         own: dict[int, Array] = {}
+        owners: dict[Any, int] = {}
         for lane in sorted(inputs, key=lambda lane: lane.detail):
             (index, column), grad = lane.detail, grads.of(lane)
             given = self.inputs[index]
             key = (grad, lane.width, given.dtype if given.varies else None)
+            if owners.setdefault(key, index) != index:
+                self.shared_grads.add(index)
             if key not in stored:
                 if given.varies:
                     array = own.setdefault(index, self._array(given.dtype, True))
@@ -225,7 +240,7 @@ class Passes:
                     )
                     total = b.make("carry", (), lane.width, len(program.carries))
                     program.carries.append(Carry(total, None, b("add", total, grad), stored[key]))
-            self.input_grads[index].append((column, stored[key]))
+            _add_part(self.input_grads[index], column, stored[key])
 
         used = set(program.values())
         arrays: dict[Any, Array] = {}

@@ -24,8 +24,11 @@ _QUERIES = {
     *(getattr(Tensor, name).__get__ for name in names("shape dtype device ndim is_cuda is_cpu")),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point),
     *(Tensor.is_complex, torch.is_floating_point, torch.is_complex, torch.numel),
-    *(torch._C._set_grad_enabled, torch.device),
+    torch.device,
 }
+# These act on values or on autograd without an operator that would show it.
+_REFUSED = {Tensor.tolist, Tensor.numpy, Tensor.item, Tensor.register_hook, Tensor.backward}
+_REFUSED |= {Tensor.requires_grad_, Tensor.detach_, torch.autograd.grad}
 _NUMBERS = {int, float, bool}
 _HASHABLE = {str, type(None), type(...), torch.dtype, torch.device, torch.memory_format}
 
@@ -71,6 +74,7 @@ class _Calls(TorchFunctionMode):
         self._tensors = list(given)
         self._indices = {id(tensor): index for index, tensor in enumerate(given)}
         self._has_grad, self._device = torch.is_grad_enabled(), given[-1].device.type
+        self._had_grad = self._has_grad
         self.outers: list[Tensor] = []
 
     def _add(self, tensor: Tensor) -> None:
@@ -106,12 +110,16 @@ class _Calls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _QUERIES:
             return func(*args, **(kwargs or {}))
-        if torch.is_grad_enabled() != self._has_grad:
-            raise Unfusable(f"calls {_name(func)} in a custom autograd function or under no_grad")
+        if torch.is_grad_enabled() != self._has_grad:  # which only C++ can have changed
+            raise Unfusable(f"calls {_name(func)} in a custom autograd function")
+        if func is torch._C._set_grad_enabled:
+            self._has_grad = args[0]
+            return func(*args)
         cast = torch.is_autocast_enabled(self._device) and torch.get_autocast_dtype(self._device)
         key = (
             func,
             cast,
+            self._has_grad,
             *map(self.key_of, args),
             (kwargs and self.key_of(list(kwargs.items()))) or 0,
         )
@@ -134,9 +142,9 @@ class _Calls(TorchFunctionMode):
 
     def _record(self, recorder: Recorder, key: Any, func: Any, args: Any, kwargs: Any) -> Any:
         try:
-            if func in (Tensor.tolist, Tensor.numpy, Tensor.item, Tensor.register_hook):
+            if func in _REFUSED:
                 raise Unfusable(f"calls {_name(func)}")
-            recorder.is_open = True
+            recorder.is_open, recorder.detaches = True, self._had_grad and not self._has_grad
             result = STOCK_FUNCTIONS.get(func, func)(*args, **kwargs)
             results = result if isinstance(result, list | tuple) else [result]
             if not all(isinstance(item, Tensor) for item in results):
