@@ -15,6 +15,8 @@ TITLES = {
     "rnn": "RNN",
     "rnn_relu": "ReLU RNN",
     "ctc": "CTC",
+    "linear_ctc": "CTC",
+    "transducer": "Transducer",
     "decoding": "Decoding",
     "reduce": "Reductions",
     "depthwise_conv": "Depthwise convolution",

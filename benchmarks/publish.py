@@ -12,7 +12,9 @@ from pathlib import Path
 import chart
 import ctc
 import depthwise_conv
+import linear_ctc
 import max_pool
+import transducer
 from harness import Row, Shape, geometric_mean
 from recurrent_shapes import AUDIO_SHAPES, CUDNN_SHAPES, FIELDS, SHAPES
 
@@ -112,6 +114,31 @@ def recogniser_table(rows: Sequence[Row]) -> Table:
     return table
 
 
+def losses_table(fields: str, shapes: Mapping[str, Shape], rows: Sequence[Row]) -> Table:
+    header = ["Loss", "Shape", fields.replace(",", ", "), "Speed-up", "µs", "Peak MiB"]
+    extras = {"unfused_us": "Unfused, µs", "trained_us": "Trained, µs"}
+    extras = {key: title for key, title in extras.items() if key in rows[0].details}
+    table = [[*header, "One class more", *extras.values()]]
+    for group in dict.fromkeys(row.group for row in rows):
+        cases = by_case(rows, group)
+        table += [
+            [
+                "`{1}`, {0}".format(*group.split()) if place == 0 else "",
+                case,
+                ", ".join(map(str, shapes[case])),
+                speedup(row.speedup),
+                times(row),
+                pair(row, "MiB", ",.0f"),
+                f"{row.details['one_class_more']:.2f}",
+                *(f"{row.details[key]:,.0f}" if key in row.details else "" for key in extras),
+            ]
+            for place, (case, row) in enumerate(cases.items())
+        ]
+        mean = speedup(geometric_mean(row.speedup for row in cases.values()))
+        table.append(["", "**Geometric mean**", "", f"**{mean}**", *[""] * (3 + len(extras))])
+    return table
+
+
 def in_both_layouts(*dtypes: str) -> dict[str, str]:
     groups = [f"{dtype} {layout}" for dtype in dtypes for layout in ("NCHW", "NHWC")]
     return {group: group for group in groups}
@@ -131,6 +158,8 @@ TABLES: dict[str, Callable[[Sequence[Row]], Table]] = {
         ctc.SHAPES,
         {"fp32": "fp32 loss", "fp16": "fp16 loss", "fp32, eager": "fp32 loss, eager"},
     ),
+    "linear_ctc": partial(losses_table, linear_ctc.FIELDS, linear_ctc.SHAPES),
+    "transducer": partial(losses_table, transducer.FIELDS, transducer.SHAPES),
     "reduce": reductions_table,
     "depthwise_conv": partial(
         shapes_table,

@@ -1,6 +1,7 @@
 // From a loss's targets and lengths to the tables of its ArcGrid.
 #pragma once
 
+#include "core/arc_grid.h"
 #include "core/ctc_batch.h"
 
 namespace seqfuse {
@@ -65,21 +66,21 @@ struct ArcClassesProblem {
       const int label = target.label(i);
       int earlier = 0;
       for (int j = 0; j < i; ++j) earlier += target.label(j) == label ? 1 : 0;
-      labels[i] = earlier == 0 ? label : scores.classes;
+      labels[i] = earlier == 0 ? label : -1;
     }
     wait();
     for (int i = lane; i < target.count; i += lanes) {
       int arc = 1;
-      for (int j = 0; j < target.count; ++j) arc += labels[j] < labels[i] ? 1 : 0;
-      if (labels[i] < scores.classes && arc < arcs) own[arc] = labels[i];
+      for (int j = 0; j < target.count; ++j) arc += arc_key(labels[j]) < arc_key(labels[i]) ? 1 : 0;
+      if (labels[i] >= 0 && arc < arcs) own[arc] = labels[i];
     }
     wait();
     for (int i = lane; i <= targets.width; i += lanes) {
-      const auto label = unsigned(target.label(i));
+      const unsigned key = arc_key(target.label(i));
       int arc = 1;
       for (int last = i < target.count ? arcs - 1 : 1; arc < last;) {
         const int middle = (arc + last) / 2;
-        unsigned(own[middle]) < label ? arc = middle + 1 : last = middle;
+        arc_key(own[middle]) < key ? arc = middle + 1 : last = middle;
       }
       labels[i] = arc;
     }

@@ -1,7 +1,7 @@
 // The lattice of a loss as a grid of cells, [batch, frames, columns]. A cell has a row of logits,
 // of which the loss needs only a few classes: its arcs. The transducer has a column for each prefix
 // of the target, and a cell's arcs are the blank and the next label. CTC has one column, whose arcs
-// are the blank and the target's distinct labels, in ascending order.
+// are the blank and the target's distinct labels, in the order of `arc_key`.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,10 @@
 #include "core/inline.h"
 
 namespace seqfuse {
+
+// A tensor core gives a row's logits to four lanes, two at a time. Sorted by this key, each lane's
+// classes are together, and ascend. A negative class comes last.
+SEQFUSE_INLINE unsigned arc_key(int label) { return unsigned(label) | unsigned(label & 6) << 28; }
 
 struct ArcCell {
   int index;  // in the grid; negative for none

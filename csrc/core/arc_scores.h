@@ -114,7 +114,8 @@ struct ArcGradient : ArcScores {
   SEQFUSE_INLINE double sum_of_arcs(const ArcCell& cell, int arc, int step) const {
     double sum = 0;
     for (; arc < grid.arcs; arc += step) {
-      if (grid.class_of(cell, arc) >= 0) sum += score<Real>(cell.index, arc);
+      const double own = score<Real>(cell.index, arc);
+      sum += grid.class_of(cell, arc) >= 0 ? own : 0;
     }
     return sum;
   }

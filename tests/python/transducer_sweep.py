@@ -25,7 +25,8 @@ def sweep(tool):
             with _plans.forced("joint_rnnt_loss", rows=rows):
                 with_gradients(seqfuse.joint_rnnt_loss, floats, *integers, dropout=0.1)
         frames = floats[0].transpose(0, 1)
-        with_gradients(seqfuse.linear_ctc_loss, [frames, *floats[2:]], *integers, classes - 1)
+        with _plans.forced("linear_ctc_loss", "fused"):
+            with_gradients(seqfuse.linear_ctc_loss, [frames, *floats[2:]], *integers, classes - 1)
     torch.cuda.synchronize()
 
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "cuda/common/packed.cuh"
 #include "cuda/ctc/rows.cuh"
 #include "cuda/transducer/kernels.h"
 #include "cuda/transducer/launch.cuh"
@@ -45,52 +46,95 @@ __global__ void __launch_bounds__(kMaxThreads) score_rows(const ArcScores proble
                              [=](int /*arc*/, int own) { return Real(logits[own]); });
 }
 
-// A row has `lanes` threads for its arcs. The whole warp then takes its rows in turn, and a run of
-// those that do not matter at once.
+// Outside the arcs, from a row's logits to their gradient.
+template <class T, class Real = Accumulator<T>>
+struct Pull {
+  const T* logits;  // null if the row's gradient is 0
+  Real top, factor, limit;
+
+  __device__ Real of(T logit) const { return ctc::quick_exp(Real(logit) - top) * factor; }
+  __device__ T operator()(T logit) const { return T(limited(of(logit), limit)); }
+  __device__ Pull from_lane(int lane) const {
+    return ctc::move_words(*this,
+                           [=](unsigned word) { return __shfl_sync(kAllLanes, word, lane); });
+  }
+};
+
+// A warp's rows of the result. Row i has the `Pull` of lane i << shift.
+template <class T>
+struct WarpRows {
+  T* results;
+  int rows, stride, classes, shift;
+
+  // In turn, and a run of zeros at once. `left` has the lanes whose rows have logits.
+  __device__ void write_wide(const Pull<T>& pull, unsigned left) const {
+    for (int done = 0; done < rows; left &= left - 1) {
+      const int next = left == 0 ? rows : (__ffs(left) - 1) >> shift;
+      if (next > done) ctc::fill_row(results + done * stride, (next - done) * stride, T(0.f));
+      if (left == 0) break;
+      const Pull<T> own = pull.from_lane(next << shift);
+      ctc::map_row(results + next * stride, own.logits, classes, own);
+      done = next + 1;
+    }
+  }
+
+  // As one array.
+  __device__ void write_narrow(const Pull<T>& pull) const {
+    constexpr int kInFlight = 8;
+    const float reciprocal = 1.f / stride;
+    for (int first = 0; first < rows * stride; first += kInFlight * kWarpSize) {
+      Pull<T> pulls[kInFlight];
+      Packed<T> logits[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const int at = first + i * kWarpSize + lane_index(), row = int((at + 0.5f) * reciprocal);
+        pulls[i] = pull.from_lane(row << shift);
+        if (row >= rows || at - row * stride >= classes) pulls[i].logits = nullptr;
+        logits[i] =
+            Packed<T>::load(pulls[i].logits != nullptr, pulls[i].logits + at - row * stride);
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const int at = first + i * kWarpSize + lane_index();
+        const T value = pulls[i].logits == nullptr ? T(0.f) : pulls[i](T(logits[i].get()));
+        if (at < rows * stride) results[at] = value;
+      }
+    }
+  }
+};
+
+// A row has `lanes` threads for its arcs.
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads, 2)
     differentiate_rows(const ArcGradient problem, int lanes) {
   using Real = Accumulator<T>;
+  constexpr int kNarrow = 128;
   const int shift = __ffs(lanes) - 1, lane = threadIdx.x & (lanes - 1);
   const int64_t row = thread_in_grid() >> shift, first = row - (lane_index() >> shift);
   if (first >= problem.rows.count) return;
   const ArcCell cell = row < problem.rows.count ? problem.cell_of(row) : problem.grid.cell(-1);
-  const bool matters = problem.matters(cell);
+  const bool matters = problem.matters(cell), is_pulled = matters && problem.normalize;
   const Real sum =
-      ctc::combine_lanes(matters ? Real(problem.sum_of_arcs<Real>(cell, lane, lanes)) : 0, lanes,
+      ctc::combine_lanes(is_pulled ? Real(problem.sum_of_arcs<Real>(cell, lane, lanes)) : 0, lanes,
                          [](Real a, Real b) { return a + b; });
-  struct Pull {
-    const T* logits;
-    Real top, factor, limit;
-
-    __device__ Real operator()(T logit) const { return ctc::quick_exp(Real(logit) - top) * factor; }
-  } pull{};
-  if (matters) {
+  Pull<T> pull{nullptr, 0, 0, matters ? problem.limit_of<Real>(cell) : 0};
+  if (is_pulled) {
     const Softmax<Real> softmax = problem.softmax<Real>(cell);
-    pull = {problem.logits<T>(row, cell), softmax.top, -sum * softmax.factor,
-            problem.limit_of<Real>(cell)};
+    pull = {problem.logits<T>(row, cell), softmax.top, -sum * softmax.factor, pull.limit};
   }
   const int stride = int(problem.result_stride);
-  const int rows = int(min(int64_t{kWarpSize >> shift}, problem.rows.count - first));
-  T* const results = static_cast<T*>(problem.result) + first * stride;
-  unsigned left = __ballot_sync(kAllLanes, matters && problem.normalize && lane == 0);
-  for (int done = 0; done < rows; left &= left - 1) {
-    const int owner = __ffs(left) - 1, next = left == 0 ? rows : owner >> shift;
-    if (next > done) ctc::fill_row(results + done * stride, (next - done) * stride, T(Real(0)));
-    if (left == 0) break;
-    const Pull own =
-        ctc::move_words(pull, [=](unsigned word) { return __shfl_sync(kAllLanes, word, owner); });
-    ctc::map_row(results + next * stride, own.logits, problem.grid.class_count,
-                 [=](T logit) { return T(limited(own(logit), own.limit)); });
-    done = next + 1;
-  }
+  const WarpRows<T> own{static_cast<T*>(problem.result) + first * stride,
+                        int(min(int64_t{kWarpSize >> shift}, problem.rows.count - first)), stride,
+                        problem.grid.class_count, shift};
+  const unsigned pulled = __ballot_sync(kAllLanes, is_pulled && lane == 0);
+  pulled != 0 && stride <= kNarrow ? own.write_narrow(pull) : own.write_wide(pull, pulled);
   __syncwarp();  // other lanes have written the arcs' classes
   for (int arc = lane; matters && arc < problem.grid.arcs; arc += lanes) {
-    const int own = problem.grid.class_of(cell, arc);
-    if (own < 0) continue;
-    const Real pulled = problem.normalize ? pull(pull.logits[own]) : 0;
-    results[(row - first) * stride + own] =
-        T(limited(Real(problem.score<Real>(cell.index, arc) + pulled), pull.limit));
+    const int label = problem.grid.class_of(cell, arc);
+    if (label < 0) continue;
+    const double gradient =
+        problem.score<Real>(cell.index, arc) + (is_pulled ? pull.of(pull.logits[label]) : 0);
+    own.results[(row - first) * stride + label] = T(limited(Real(gradient), pull.limit));
   }
 }
 

@@ -97,11 +97,10 @@ struct PieceSpan {
   PieceSpan() = default;
   __device__ PieceSpan(const ArcGrid& grid, const ListPiece& rows, int live, int sample,
                        int frame) {
-    if (frame >= grid.frames) return;
-    const FrameSpan span = rows.list.spans[sample * grid.frames + frame];
+    const FrameSpan span = rows.list.spans[sample * grid.frames + min(frame, grid.frames - 1)];
     offset = span.entry - int(rows.first) - span.column;
     begin = max(span.column, -offset);
-    end = span.column + min(span.count, live - offset - span.column);
+    end = span.column + min(frame < grid.frames ? span.count : 0, live - offset - span.column);
   }
 
   __device__ bool has(int column) const { return begin <= column && column < end; }
@@ -128,6 +127,13 @@ __device__ void add_to(const FeatureRows& rows, int sample, int index, int first
   target = total;
 }
 
+// As load_if, for 16 bytes that this thread may then overwrite.
+__device__ void load_last_if(unsigned wanted, uint32_t (&words)[4], const void* from) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.cs.v4.b32 {%0,%1,%2,%3}, [%5];}"
+               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+               : "r"(wanted), "l"(from));
+}
+
 // Takes a slice of a group of frames back through the activation, and sums it both ways.
 template <class T>
 __device__ void sum_group(const JoinerGradient& piece, const FrameGroup& spans, int sample,
@@ -138,6 +144,7 @@ __device__ void sum_group(const JoinerGradient& piece, const FrameGroup& spans, 
   for (int r = 0; r < kFramesInGroup; ++r) {
     const bool is_used = spans[r].begin < spans[r].end;
     encoded[r] = Slice<T>::load(is_used, piece.encoded.at<T>(sample, frame + r) + first);
+    prefetch_to_l2_if(is_used, piece.grad_encoded.at<Accumulator<T>>(sample, frame + r) + first);
     if (is_used) begin = min(begin, spans[r].begin), end = max(end, spans[r].end);
   }
   if (end == 0) return;
@@ -145,15 +152,13 @@ __device__ void sum_group(const JoinerGradient& piece, const FrameGroup& spans, 
     Slice<T> predicted, gradients[kFramesInGroup];
   };
   const auto load = [&](int column) {
-    Column loaded{Slice<T>::load(column < end && piece.predicted.data != nullptr,
-                                 piece.predicted.at<T>(sample, column) + first),
-                  {}};
+    Column loaded{};
+    loaded.predicted = Slice<T>::load(column < end && piece.predicted.data != nullptr,
+                                      piece.predicted.at<T>(sample, column) + first);
 #pragma unroll
     for (int r = 0; r < kFramesInGroup; ++r) {
-      if (!spans[r].has(column)) continue;
-      const uint4 words =
-          __ldcs(reinterpret_cast<const uint4*>(piece.row<T>(spans[r].offset + column) + first));
-      loaded.gradients[r] = {{words.x, words.y, words.z, words.w}};
+      load_last_if(spans[r].has(column), loaded.gradients[r].words,
+                   piece.row<T>(spans[r].offset + column) + first);
     }
     return loaded;
   };

@@ -47,7 +47,7 @@ struct CellList {
 
 // Lists the cells in use. With a gradient, it leaves out what is negligible at a frame's two ends.
 void list_cells(const ArcGrid& grid, const ArcGradient* gradient, const CellList& list,
-                cudaStream_t stream);
+                bool needs_unit, cudaStream_t stream);
 
 // Entries `first` to `first + size` of a list.
 struct ListPiece {

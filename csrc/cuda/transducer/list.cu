@@ -1,5 +1,5 @@
 // Lists the cells to compute. A block takes a range of frames, and a warp one of them at a time.
-// The first kernel measures their spans, and the second places them.
+// The first kernel measures their spans, if a gradient decides them, and the second places them.
 #include <cfloat>
 
 #include "cuda/transducer/kernels.h"
@@ -13,10 +13,17 @@ using ctc::lane_index;
 constexpr int kWarps = kMaxThreads / kWarpSize;
 
 struct Listing : ArcGradient {
-  bool has_gradient;
+  bool is_measured;
   CellList list;
   int block_frames;
 
+  __device__ int columns_in_use(int frame) const {
+    const int sample = frame / grid.frames;
+    return frame - sample * grid.frames < grid.frames_of(sample) ? grid.columns_of(sample) : 0;
+  }
+  __device__ FrameSpan span_of(int frame) const {
+    return is_measured ? list.spans[frame] : FrameSpan{0, 0, columns_in_use(frame)};
+  }
   __device__ int first_frame() const { return blockIdx.x * block_frames; }
   __device__ int end_frame() const {
     return min(first_frame() + block_frames, grid.batch * grid.frames);
@@ -63,14 +70,14 @@ __global__ void __launch_bounds__(kMaxThreads)
        frame += kWarps) {
     const int sample = frame / grid.frames, frames = grid.frames_of(sample);
     const int start = frame * grid.columns;
-    int first = 0, end = frame - sample * grid.frames < frames ? grid.columns_of(sample) : 0;
-    if (end > 0 && listing.has_gradient && listing.is_transducer) {
+    int first = 0, end = listing.columns_in_use(frame);
+    if (end > 0 && listing.is_transducer) {
       const auto size = [&](int column) { return listing.size_of(start + column); };
       const double allowance = listing.negligible * listing.weight_of(sample) / (2.0 * frames);
       for (int column = lane_index(); column < end; column += kWarpSize) note(float(size(column)));
       first = count_negligible(end, allowance, size);
       end -= count_negligible(end - first, allowance, [&](int i) { return size(end - 1 - i); });
-    } else if (end > 0 && listing.list.pulls != nullptr) {
+    } else if (end > 0) {
       for (int arc = lane_index(); arc < grid.arcs; arc += kWarpSize)
         note(fabsf(float(listing.score<float>(start, arc))));
     }
@@ -87,10 +94,19 @@ __global__ void __launch_bounds__(kMaxThreads)
   const ArcGrid& grid = listing.grid;
   const CellList& list = listing.list;
   ListTotals all{0, 0}, before{0, 0};
-  for (unsigned block = threadIdx.x; block < gridDim.x; block += kMaxThreads) {
-    const ListTotals own = list.totals[1 + block];
-    all = merge(all, own);
-    if (block < blockIdx.x) before.count += own.count;
+  if (listing.is_measured) {
+    for (unsigned block = threadIdx.x; block < gridDim.x; block += kMaxThreads) {
+      const ListTotals own = list.totals[1 + block];
+      all = merge(all, own);
+      if (block < blockIdx.x) before.count += own.count;
+    }
+  } else {
+    all.unit = 1;
+    for (int sample = threadIdx.x; sample < grid.batch; sample += kMaxThreads) {
+      const int frames = grid.frames_of(sample), columns = grid.columns_of(sample);
+      all.count += frames * columns;
+      before.count += clamp_to(listing.first_frame() - sample * grid.frames, frames) * columns;
+    }
   }
   all = merge_block(all);
   __syncthreads();
@@ -105,10 +121,11 @@ __global__ void __launch_bounds__(kMaxThreads)
   const int lane = lane_index();
   for (int passed = listing.first_frame(), frame = passed + ctc::warp_index();
        frame < listing.end_frame(); passed = frame, frame += kWarps) {
-    entry +=
-        ctc::sum_over_warp(unsigned(passed + lane < frame ? list.spans[passed + lane].count : 0));
-    const int first = list.spans[frame].column, count = list.spans[frame].count;
-    if (lane == 0) list.spans[frame].entry = entry;
+    entry += ctc::sum_over_warp(
+        unsigned(passed + lane < frame ? listing.span_of(passed + lane).count : 0));
+    const auto [unplaced, first, count] = listing.span_of(frame);
+    if (lane == 0 && listing.is_measured) list.spans[frame].entry = entry;
+    if (lane == 0 && !listing.is_measured) list.spans[frame] = {entry, first, count};
     const int sample = frame / grid.frames;
     // The lanes share the cells, or the arcs of a lone one.
     const int lanes = grid.columns > 1 ? 1 : kWarpSize;
@@ -127,13 +144,14 @@ __global__ void __launch_bounds__(kMaxThreads)
 }  // namespace
 
 void list_cells(const ArcGrid& grid, const ArcGradient* gradient, const CellList& list,
-                cudaStream_t stream) {
+                bool needs_unit, cudaStream_t stream) {
   const int frames = std::max(grid.batch * grid.frames, 1);
-  Listing listing{gradient == nullptr ? ArcGradient{} : *gradient, gradient != nullptr, list,
+  Listing listing{gradient == nullptr ? ArcGradient{} : *gradient,
+                  gradient != nullptr && (gradient->is_transducer || needs_unit), list,
                   round_up(ceil_div(frames, CellList::kMostBlocks), kWarps)};
   listing.grid = grid;
   const Launch how{unsigned(ceil_div(frames, listing.block_frames)), kMaxThreads, 0, stream};
-  launch(measure_spans, how, listing);
+  if (listing.is_measured) launch(measure_spans, how, listing);
   launch(place_spans, how, listing);
 }
 

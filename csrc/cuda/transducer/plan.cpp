@@ -34,11 +34,10 @@ int64_t cost_of(const Product& product, const Tiling& tiling, int multiprocessor
   const int64_t full = tile_cost(product, tiling.width, steps, tiling.cluster),
                 last = tile_cost(product, product.columns - (tiles - 1) * tiling.width, steps,
                                  tiling.cluster);
-  const int64_t row = (tiles - 1) * full + last + parts * kRunCost;
-  const int64_t longest = parts == 1 ? row : tiling.run * full + kRunCost;
+  const int64_t longest = (tiling.run - 1) * full + (parts == 1 ? last : full) + kRunCost;
   const int64_t units =
       round_up(ceil_div(product.rows, kTileRows), tiling.cluster) * parts * tiling.splits;
-  return longest + (ceil_div(units, multiprocessors) - 1) * row / parts;
+  return ceil_div(units, multiprocessors) * longest;
 }
 
 Tiling choose_tiling(const Product& product, int multiprocessors, const PlanOverrides& overrides) {

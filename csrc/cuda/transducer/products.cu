@@ -32,16 +32,14 @@ struct Logits {
   __device__ ProductShape shape() const { return {rows.live_rows(), classes, features}; }
 };
 
-// Goes through those of a cell's arcs whose logits this lane gets. Their classes ascend, but for
-// the blank's.
+// Goes through those of a cell's arcs whose logits this lane gets, by their `arc_key`.
 struct ArcCursor {
-  static constexpr unsigned kNone = ~0U;  // the table's -1
-
   const int32_t* classes;
-  unsigned blank = kNone, label = kNone;
+  int blank = -1, label = -1;
   int arc = 1;  // the label's
 
-  static __device__ bool is_own(unsigned column) { return column / 2 % 4 == threadIdx.x % 4; }
+  // Where a column lies among the lane's keys.
+  static __device__ unsigned key_at(int column) { return (threadIdx.x % 4 << 29) + column; }
 
   __device__ void open(const int32_t* own, int arcs) {
     classes = own;
@@ -49,27 +47,24 @@ struct ArcCursor {
     if (classes != nullptr && arcs > 1) label = classes[1];
   }
 
-  __device__ void start_at(unsigned least, int arcs) {
-    if (blank < least || !is_own(blank)) blank = kNone;
-    if (label < least) {
-      label = kNone, ++arc;
-      for (int end = arcs; arc < end;) {
-        const int middle = (arc + end) / 2;
-        const unsigned found = classes[middle];
-        found < least ? void(arc = middle + 1) : void((end = middle, label = found));
-      }
+  __device__ void start_at(int column, int arcs) {
+    if (arc_key(blank) < key_at(column)) blank = -1;
+    if (arc_key(label) >= key_at(column)) return;
+    label = -1, ++arc;
+    for (int end = arcs; arc < end;) {
+      const int middle = (arc + end) / 2, found = classes[middle];
+      arc_key(found) < key_at(column) ? void(arc = middle + 1)
+                                      : void((end = middle, label = found));
     }
-    if (label != kNone && !is_own(label)) next_label(arcs);
   }
 
-  __device__ unsigned next() const { return min(blank, label); }
-  __device__ int next_arc() const { return blank <= label ? 0 : arc; }
-  __device__ void advance(int arcs) { blank <= label ? void(blank = kNone) : next_label(arcs); }
+  __device__ unsigned next() const { return min(arc_key(blank), arc_key(label)); }
 
-  __device__ void next_label(int arcs) {
-    do {
-      label = ++arc < arcs ? classes[arc] : kNone;
-    } while (label != kNone && !is_own(label));
+  // Gives the arc of the next class.
+  __device__ int advance(int arcs) {
+    if (arc_key(blank) <= arc_key(label)) return blank = -1, 0;
+    label = arc + 1 < arcs ? classes[arc + 1] : -1;
+    return arc++;
   }
 };
 
@@ -124,7 +119,7 @@ struct DigestLogits : Logits<T> {
       for (int r = 0; r < 2; ++r) {
         if (is_first) cursors[r].start_at(column, product.grid.arcs);
       }
-      keep_arcs(sums, column, column + width);
+      keep_arcs(sums, column, ArcCursor::key_at(column + width));
       __syncwarp();
     }
 
@@ -158,8 +153,7 @@ struct DigestLogits : Logits<T> {
         for (int r = 0; r < 2; ++r) {
           const float logit = sum_at(sums, r, cursors[r].next() - column);
           if (cursors[r].next() >= end) continue;
-          product.digest.arc_logits[int64_t{row + 8 * r} * arcs + cursors[r].next_arc()] = logit;
-          cursors[r].advance(arcs);
+          product.digest.arc_logits[int64_t{row + 8 * r} * arcs + cursors[r].advance(arcs)] = logit;
         }
       }
     }

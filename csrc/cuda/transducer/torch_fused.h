@@ -14,20 +14,20 @@
 
 namespace seqfuse::cuda::transducer {
 
-// The List of drivers/transducer_pieces.h.
+// The List of drivers/transducer_pieces.h. Given the dtype of the logits' gradient, it has pulls.
 class DeviceList {
  public:
   DeviceList(const ArcGrid& grid, const ArcGradient* gradient, int64_t most,
-             bool has_pulls = false) {
+             std::optional<at::ScalarType> pulled = {}) {
     const int64_t size = round_up(most, kTileRows);
     const auto [cells, spans, totals, pulls] = workspace_.allocate_together(
         size * sizeof(int32_t), sizeof(FrameSpan) * grid.batch * grid.frames,
         (1 + CellList::kMostBlocks) * sizeof(ListTotals),
-        has_pulls ? size * sizeof(Softmax<float>) : 0);
+        pulled ? size * sizeof(Softmax<float>) : 0);
     list_ = {size, static_cast<int32_t*>(cells), static_cast<FrameSpan*>(spans),
              static_cast<ListTotals*>(totals),
-             has_pulls ? static_cast<Softmax<float>*>(pulls) : nullptr};
-    list_cells(grid, gradient, list_, stream_);
+             pulled ? static_cast<Softmax<float>*>(pulls) : nullptr};
+    list_cells(grid, gradient, list_, pulled == at::kHalf, stream_);
   }
 
   const CellList& list() const { return list_; }
@@ -86,7 +86,7 @@ class FusedPieces : drivers::LayerOperands {
         results[i] = needs[i] ? at::zeros_like(operands[i]) : at::Tensor();
       return results;
     }
-    const DeviceList list(grid_, &problem, most_cells(), /*has_pulls=*/true);
+    const DeviceList list(grid_, &problem, most_cells(), type_);
     const auto floats = weight_.options().dtype(at::kFloat);
     if (!predicted_.defined()) {
       if (needs[0]) results[0] = at::zeros_like(encoded_);
