@@ -25,6 +25,10 @@ function(seqfuse_import_torch folder)
     "${headers}" "${headers}/torch/csrc/api/include")
   target_link_libraries(seqfuse::torch INTERFACE
     "${TORCH_LIBRARY_DIR}/libtorch_cpu.so" "${TORCH_LIBRARY_DIR}/libc10.so")
+  # conda's torch needs the C++ runtime that lies beside it, which may be newer than the compiler's.
+  if(EXISTS "${TORCH_LIBRARY_DIR}/libstdc++.so.6")
+    target_link_libraries(seqfuse::torch INTERFACE "${TORCH_LIBRARY_DIR}/libstdc++.so.6")
+  endif()
   set(TORCH_LIBRARY_DIR "${TORCH_LIBRARY_DIR}" PARENT_SCOPE)
   set(TORCH_CUDA_LIBRARIES
     "${TORCH_LIBRARY_DIR}/libtorch_cuda.so" "${TORCH_LIBRARY_DIR}/libc10_cuda.so" PARENT_SCOPE)
