@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cub/warp/warp_reduce.cuh>
 
 #include "cuda/recurrent/mover.cuh"
 #include "cuda/recurrent/plan.h"
@@ -32,15 +33,11 @@ static_assert(kMostRowThreads * kOctetsOfThread * kOctet == kLongestScaledRow);
 // A block holds its whole row before it writes any of it.
 __global__ void __launch_bounds__(kMostRowThreads)
     scale_row(Matrix from, Matrix to, Level* levels) {
-  __shared__ Level of_warps[kWarpSize];
-  const int octets = from.columns / kOctet, lane = threadIdx.x % kWarpSize;
-  const auto largest_of_warp = [](Level level) {
-#pragma unroll
-    for (int apart = 1; apart < kWarpSize; apart *= 2) {
-      level = max(level, __shfl_xor_sync(kAllLanes, level, apart));
-    }
-    return level;
-  };
+  // cub::BlockReduce would need the block's size at compile time.
+  using WarpReduce = cub::WarpReduce<Level>;
+  __shared__ WarpReduce::TempStorage storage[kMostRowThreads / kWarpSize];
+  __shared__ Level of_warps[kMostRowThreads / kWarpSize];
+  const int octets = from.columns / kOctet, warp = threadIdx.x / kWarpSize;
 
   Octet values[kOctetsOfThread] = {};
 #pragma unroll
@@ -54,10 +51,12 @@ __global__ void __launch_bounds__(kMostRowThreads)
     const float value = values[i / kOctet][i % kOctet];
     if (isfinite(value)) largest = fmaxf(largest, fabsf(value));
   }
-  Level level = largest_of_warp(level_of(largest, 0));
-  if (lane == 0) of_warps[threadIdx.x / kWarpSize] = level;
+  const auto higher = [](Level a, Level b) { return max(a, b); };
+  Level level = WarpReduce(storage[warp]).Reduce(level_of(largest, 0), higher);
+  if (threadIdx.x % kWarpSize == 0) of_warps[warp] = level;
   __syncthreads();
-  level = largest_of_warp(lane < blockDim.x / kWarpSize ? of_warps[lane] : 0);
+  level = of_warps[0];
+  for (unsigned i = 1; i < blockDim.x / kWarpSize; ++i) level = max(level, of_warps[i]);
   if (threadIdx.x == 0) levels[blockIdx.x] = level;
 
 #pragma unroll
