@@ -100,7 +100,7 @@ def reductions_table(rows: Sequence[Row]) -> Table:
             table.append(
                 [work, case.replace(") ", "), axis "), times(row), speedup(row.speedup), beside]
             )
-    return table
+    return table if any(line[-1] for line in table[1:]) else [line[:-1] for line in table]
 
 
 def recogniser_table(rows: Sequence[Row]) -> Table:

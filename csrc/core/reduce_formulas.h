@@ -36,34 +36,25 @@ SEQFUSE_INLINE V quotient(V x, V y) {
 #endif
 }
 
-// Whether `power`·g is as good as the exact product. It may fit where the power does not.
-template <class Real, class V>
-SEQFUSE_INLINE auto is_in_range(V power, V g) {
-  using Limits = std::numeric_limits<Real>;
-  return (power <= Limits::max()) & ((power >= Limits::min()) | (magnitude(g) <= 1));
-}
-
-// kPower where x and y are not 0, for any sizes of its factors.
-SEQFUSE_INLINE double slope_by_logarithms(double x, double y, double g, double order) {
-  const double apart = std::log2(magnitude(x)) - std::log2(y);
-  return sign(x) * sign(g) * std::exp2((order - 1) * apart + std::log2(magnitude(g)));
-}
-
 // Out of line, or each element of a vector would get its own copy of pow.
-template <class Real>
+template <class Real, class Order>
 #ifdef __CUDACC__
 __host__ __device__ __noinline__
 #endif
     Real
-    power_slope(Real x, Real norm, Real g, Real order) {
+    power_slope(Real x, Real norm, Real g, Order order) {
   if (x == 0 || norm == 0) return 0 * g;
   const Real ratio = magnitude(x) / norm;
   using Limits = std::numeric_limits<Real>;
   if (ratio >= Limits::min() && ratio <= Limits::max()) {
-    const Real power = std::pow(ratio, order - 1);
-    if (is_in_range<Real>(power, g)) return sign(x) * power * g;
+    const auto power = Real(std::pow(ratio, order - 1));
+    const bool is_in_range =
+        power <= Limits::max() && (power >= Limits::min() || magnitude(g) <= 1);
+    if (is_in_range) return sign(x) * power * g;
   }
-  return Real(slope_by_logarithms(x, norm, g, order));
+  // The product may fit where the ratio or the power does not.
+  const auto log = [](double value) { return std::log2(magnitude(value)); };
+  return sign(x) * sign(g) * Real(std::exp2((double{order} - 1) * (log(x) - log(norm)) + log(g)));
 }
 
 template <Formula kFormula, class V, class Real>
@@ -104,21 +95,6 @@ SEQFUSE_INLINE void with_formula(Formula formula, Body&& body) {
     if (formula == kSquaredDifference) return body(FormulaTag<kSquaredDifference>{});
   }
   body(FormulaTag<kPower>{});
-}
-
-// The y and g that all elements of a list share.
-struct Weights {
-  double y = 1, g = 1;
-  bool writes_nothing = false;
-};
-
-// Weights for kProduct. A factor that would be denormal in float32 is applied in two steps.
-SEQFUSE_INLINE Weights clipping_weights(double norm, double max_norm) {
-  const double factor = max_norm / (norm + 1e-6);
-  if (factor >= 1) return {.writes_nothing = true};
-  if (!(magnitude(factor) < 0x1p-100)) return {1, factor};
-  const double last = magnitude(factor) < 0x1p-180 ? 0x1p-126 : 0x1p-64;
-  return {last, max_norm / last / (norm + 1e-6)};
 }
 
 }  // namespace seqfuse::reduce

@@ -6,7 +6,6 @@
 #include "core/dtype.h"
 #include "core/power_total.h"
 #include "core/reduce_formulas.h"
-#include "core/reducers.h"
 
 namespace seqfuse::reduce {
 
@@ -47,14 +46,6 @@ struct MapProblem {
   }
 };
 
-// A tuned reduction of x[i] − y[i] for i < count, where y's dtype is no wider than x's.
-struct DifferenceProblem {
-  Reduction reduction;
-  int64_t count;
-  Operand x, y;
-  Result result;
-};
-
 // A dense tensor of a list. `output`, which only a map has, is laid out as `input`, and may be it.
 struct Segment {
   const void* input;
@@ -63,31 +54,29 @@ struct Segment {
   Dtype dtype;
 };
 
-// A gradient with gaps in its memory.
-struct Gapped {
-  void* data;
-  Dtype dtype;
-  Axes axes;
+// The y and g that all elements of a list share.
+struct Weights {
+  double y = 1, g = 1;
+  bool writes_nothing = false;
 };
 
-// One number in the device's memory. Without data, it is 1.
-struct Number {
-  const void* data = nullptr;
-  Dtype dtype = Dtype::kFloat32;
-};
-
-// output = formula(input, y, g). To clip, y is the norm, and nothing is written if it is small.
-// The arithmetic is that of each input's accumulator.
+// output = formula(input, y, g), where y and g are single numbers. To clip, y is the norm, and
+// nothing is written if it is small. The arithmetic is that of each input's accumulator.
 struct ListMap {
   Formula formula;
   double order;
-  Number y, g;
+  Operand y, g;
   bool clips = false;
   double max_norm = 0;
 
-  // From the values of y and g.
+  // From the values of y and g. A factor that would be denormal in float32 is applied in two steps.
   SEQFUSE_INLINE Weights weights(double y_value, double g_value) const {
-    return clips ? clipping_weights(y_value, max_norm) : Weights{y_value, g_value};
+    if (!clips) return {y_value, g_value};
+    const double norm = y_value + 1e-6, factor = max_norm / norm;
+    if (factor >= 1) return {.writes_nothing = true};
+    if (!(magnitude(factor) < 0x1p-100)) return {1, factor};
+    const double last = magnitude(factor) < 0x1p-180 ? 0x1p-126 : 0x1p-64;
+    return {last, max_norm / last / norm};
   }
 };
 

@@ -41,62 +41,34 @@ SEQFUSE_INLINE V larger(V a, V b) {
   return ((b > a) | (b != b)) ? b : a;  // NOLINT(misc-redundant-expression)
 }
 
-// The tuned reducers. Zero is the identity of each, so kernels pad with it. `trusts` is a bool, or
-// a mask of lanes, for a partial in type Real.
-struct Sum {
-  static constexpr Fold kFold = Fold::kSum;
+// Any fold but kPowers. Zero is the identity of each, so kernels pad with it.
+template <Fold kTuned>
+struct TunedReducer {
+  static constexpr Fold kFold = kTuned;
 
   template <class V>
   static SEQFUSE_INLINE V term(V x) {
-    return x;
+    return kFold == Fold::kSquares ? x * x : (kFold == Fold::kSum ? x : magnitude(x));
   }
   template <class V>
   static SEQFUSE_INLINE V join(V a, V b) {
-    return a + b;
+    return kFold == Fold::kLargest ? larger(a, b) : a + b;
   }
+  // A bool, or a mask of lanes, for a partial in type Real.
   template <class Real, class V>
   static SEQFUSE_INLINE auto trusts(V partial) {
+    if constexpr (kFold == Fold::kLargest) partial = V{};
     // Leaves a float64 total room for 2^63 partials.
-    return magnitude(partial) <= Real(std::is_same_v<Real, float> ? FLT_MAX : 0x1p900);
-  }
-};
-
-struct Magnitudes : Sum {
-  static constexpr Fold kFold = Fold::kMagnitudes;
-
-  template <class V>
-  static SEQFUSE_INLINE V term(V x) {
-    return magnitude(x);
-  }
-};
-
-struct Squares : Sum {
-  static constexpr Fold kFold = Fold::kSquares;
-
-  template <class V>
-  static SEQFUSE_INLINE V term(V x) {
-    return x * x;
-  }
-  template <class Real, class V>
-  static SEQFUSE_INLINE auto trusts(V partial) {
+    auto fits = magnitude(partial) <= Real(std::is_same_v<Real, float> ? FLT_MAX : 0x1p900);
     // Above this, the squares that underflowed are far below the partial's last place.
     const Real least = std::is_same_v<Real, float> ? 0x1p-80 : 0x1p-900;
-    return Sum::trusts<Real>(partial) & (partial >= least);
+    return kFold == Fold::kSquares ? decltype(fits)(fits & (partial >= least)) : fits;
   }
 };
 
-struct Largest : Magnitudes {
-  static constexpr Fold kFold = Fold::kLargest;
-
-  template <class V>
-  static SEQFUSE_INLINE V join(V a, V b) {
-    return larger(a, b);
-  }
-  template <class Real, class V>
-  static SEQFUSE_INLINE auto trusts(V /*partial*/) {
-    return V{} < 1;
-  }
-};
+using Sum = TunedReducer<Fold::kSum>;
+using Magnitudes = TunedReducer<Fold::kMagnitudes>;
+using Squares = TunedReducer<Fold::kSquares>;
 
 // Whether partials in type Real are accurate enough for the result.
 template <class Reducer, class Real>
@@ -110,15 +82,10 @@ SEQFUSE_INLINE bool is_accurate(const Reduction& how) {
 #endif
 template <class Body>
 SEQFUSE_INLINE void with_reducer(Fold fold, Body&& body) {
-  if (fold == Fold::kSquares) {
-    body(Squares{});
-  } else if (fold == Fold::kSum) {
-    body(Sum{});
-  } else if (fold == Fold::kMagnitudes) {
-    body(Magnitudes{});
-  } else {
-    body(Largest{});
-  }
+  if (fold == Fold::kSquares) return body(Squares{});
+  if (fold == Fold::kSum) return body(Sum{});
+  if (fold == Fold::kMagnitudes) return body(Magnitudes{});
+  body(TunedReducer<Fold::kLargest>{});
 }
 
 // The total of float32 and narrower elements: their squares are well inside float64's range.

@@ -21,17 +21,15 @@ struct ReduceBackend {
   using List = std::span<const reduce::Segment>;
 
   void (*reduce_axes)(const reduce::AxisProblem&);
-  void (*reduce_differences)(const reduce::DifferenceProblem&);
-  void (*map)(const reduce::MapProblem&);
   // Sums terms of kDifference over the reduced axes of `layout`, whose index runs fastest in
-  // theirs. A backend may decline: the terms are then written out and summed a slice at a time.
-  bool (*sum_differences)(const reduce::MapProblem& terms, const reduce::AxisProblem& layout);
+  // theirs, or else the squares of all. y's dtype is no wider than x's. A backend may decline: the
+  // terms are then written out and reduced a slice at a time.
+  bool (*reduce_differences)(const reduce::MapProblem& terms, const reduce::AxisProblem& layout);
+  void (*map)(const reduce::MapProblem&);
   void (*reduce_list)(List, const reduce::Reduction&, const reduce::Result&);
   void (*map_list)(List, const reduce::ListMap&);
-  // In place, for a map that clips.
-  void (*clip_gapped)(const reduce::Gapped&, const reduce::ListMap&);
-  // Whether the stock `abs` is faster for so many norms of one element each.
-  bool (*prefers_abs)(int64_t count);
+  // From so many norms of one element each, the stock `abs` is faster.
+  int64_t fewest_for_abs;
 };
 
 // A null backend only allocates.
@@ -44,9 +42,8 @@ struct ReduceKernels {
       register_reductions(library, nullptr);
     } else {
       static constexpr ReduceBackend kBackend{Backend::reduce_axes, Backend::reduce_differences,
-                                              Backend::map,         Backend::sum_differences,
-                                              Backend::reduce_list, Backend::map_list,
-                                              Backend::clip_gapped, Backend::prefers_abs};
+                                              Backend::map,         Backend::reduce_list,
+                                              Backend::map_list,    Backend::kFewestForAbs};
       register_reductions(library, &kBackend);
     }
   }

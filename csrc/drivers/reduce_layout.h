@@ -51,11 +51,6 @@ inline reduce::Result result_of(const at::Tensor& tensor) {
   return {tensor.mutable_data_ptr(), args::dtype_of(tensor)};
 }
 
-inline reduce::Number number_of(const at::Tensor& tensor) {
-  return tensor.defined() ? reduce::Number{tensor.const_data_ptr(), args::dtype_of(tensor)}
-                          : reduce::Number{};
-}
-
 // The tensor's axes from the fastest to the slowest. Broadcast ones come last.
 inline AxisOrder memory_order(const at::Tensor& tensor) {
   const at::IntArrayRef strides = tensor.strides();
@@ -103,5 +98,7 @@ inline std::optional<reduce::Operand> operand_of(const at::Tensor& tensor, at::I
   }
   return operand;
 }
+
+inline reduce::Operand number_of(const at::Tensor& tensor) { return *operand_of(tensor, {}, {}); }
 
 }  // namespace seqfuse::drivers

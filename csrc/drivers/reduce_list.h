@@ -10,9 +10,9 @@ namespace seqfuse::drivers {
 
 using Segments = std::vector<reduce::Segment>;
 
-inline void append_dense(Segments& list, const at::Tensor& input, void* output = nullptr) {
-  if (input.numel() == 0) return;
-  list.push_back({input.const_data_ptr(), output, input.numel(), args::dtype_of(input)});
+inline reduce::Segment segment_of(const at::Tensor& input, const at::Tensor& output = {}) {
+  return {input.const_data_ptr(), output.defined() ? output.mutable_data_ptr() : nullptr,
+          input.numel(), args::dtype_of(input)};
 }
 
 // As empty_like for each small, dense tensor, but cut from one allocation a dtype: one each would
@@ -23,20 +23,14 @@ inline std::vector<at::Tensor> pack_small(at::TensorList tensors) {
     const bool is_packed = tensor.numel() <= kMostElements && tensor.is_non_overlapping_and_dense();
     return is_packed ? round_up(tensor.numel(), kAlignment) : 0;
   };
-  struct Pool {
-    at::Tensor memory;
-    int64_t left = 0;
-  };
-  std::array<Pool, 4> pools;
-  const auto pool_of = [&](const at::Tensor& tensor) -> Pool& {
-    return pools[static_cast<size_t>(args::dtype_of(tensor))];
-  };
-  for (const at::Tensor& tensor : tensors) pool_of(tensor).left += room(tensor);
+  std::array<std::pair<at::Tensor, int64_t>, 4> pools;  // by dtype: memory, and the room left in it
+  for (const at::Tensor& tensor : tensors)
+    pools[int(args::dtype_of(tensor))].second += room(tensor);
   std::vector<at::Tensor> parts(tensors.size());
   for (size_t i = 0; i < tensors.size(); ++i) {
     const at::Tensor& tensor = tensors[i];
     if (room(tensor) == 0) continue;
-    auto& [memory, left] = pool_of(tensor);
+    auto& [memory, left] = pools[int(args::dtype_of(tensor))];
     if (!memory.defined()) memory = at::empty({left}, tensor.options());
     parts[i] = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(memory.storage()),
                                                         memory.key_set(), memory.dtype());
@@ -55,11 +49,9 @@ inline void reduce_tensors(const ReduceBackend& backend, const reduce::Reduction
   list.reserve(inputs.size());
   std::vector<at::Tensor> apart;
   for (const at::Tensor& input : inputs) {
-    if (input.is_non_overlapping_and_dense()) {
-      append_dense(list, input);
-    } else if (input.numel() > 0) {
-      apart.push_back(input);
-    }
+    if (input.numel() == 0) continue;
+    input.is_non_overlapping_and_dense() ? list.push_back(segment_of(input))
+                                         : apart.push_back(input);
   }
   if (apart.empty()) {
     reduce::Result where = result_of(result);
@@ -90,14 +82,14 @@ inline void map_tensors(const ReduceBackend& backend, const Terms& shared, at::T
   Segments list;
   list.reserve(inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (has_wide_numbers && !is_wide(inputs[i]) && inputs[i].numel() > 0) {
+    if (inputs[i].numel() == 0) continue;
+    if (has_wide_numbers && !is_wide(inputs[i])) {
       // They may lie beyond float32, in which the list's kernel would compute.
       map(backend, {shared.formula, inputs[i], shared.y, shared.g, shared.order}, outputs[i]);
       continue;
     }
     const bool is_dense = inputs[i].is_non_overlapping_and_dense();
-    append_dense(list, is_dense ? inputs[i] : outputs[i].copy_(inputs[i]),
-                 outputs[i].mutable_data_ptr());
+    list.push_back(segment_of(is_dense ? inputs[i] : outputs[i].copy_(inputs[i]), outputs[i]));
   }
   if (list.empty()) return;
   backend.map_list(list, {shared.formula, shared.order, number_of(shared.y), number_of(shared.g)});
@@ -120,15 +112,6 @@ inline void differentiate_list(const ReduceBackend& backend, const Statistic& st
   }
 }
 
-inline void clip_gapped(const ReduceBackend& backend, const at::Tensor& grad,
-                        const reduce::ListMap& map) {
-  const AxisOrder order = memory_order(grad);
-  if (const auto operand = operand_of(grad, grad.sizes(), order)) {
-    return backend.clip_gapped({grad.mutable_data_ptr(), operand->dtype, operand->axes}, map);
-  }
-  for (const at::Tensor& part : grad.unbind(order.back())) clip_gapped(backend, part, map);
-}
-
 inline void clip_tensors(const ReduceBackend& backend, at::TensorList grads, const at::Tensor& norm,
                          double max_norm) {
   const reduce::ListMap map{reduce::Formula::kProduct, 2, number_of(norm), {}, true, max_norm};
@@ -137,11 +120,16 @@ inline void clip_tensors(const ReduceBackend& backend, at::TensorList grads, con
   for (const at::Tensor& grad : grads) {
     grad.unsafeGetTensorImpl()->bump_version();
     if (grad.is_non_overlapping_and_dense()) {
-      append_dense(list, grad, grad.mutable_data_ptr());
+      if (grad.numel() > 0) list.push_back(segment_of(grad, grad));
       continue;
     }
     at::assert_no_internal_overlap(grad);
-    clip_gapped(backend, grad, map);
+    for (const Slice& slice : slices_of(grad, all_axes(grad))) {
+      const at::Tensor part = slice.of(grad), dense = part.clone();
+      const reduce::Segment copy = segment_of(dense, dense);
+      backend.map_list({&copy, 1}, map);
+      part.copy_(dense);
+    }
   }
   // Gradients that share memory are scaled one after the other, as stock PyTorch scales them.
   std::ranges::sort(list, {}, &reduce::Segment::input);

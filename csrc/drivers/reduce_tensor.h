@@ -58,7 +58,9 @@ inline void map(const ReduceBackend& backend, const Terms& terms, const at::Tens
   for (const Slice& slice : slices_of(result, all_axes(result))) {
     const at::Tensor part = slice.of(result);
     const auto laid_out_alike = [&](const at::Tensor& tensor) {
-      return at::empty_like(part, tensor.options()).copy_(slice.of(tensor));
+      const at::Tensor own = slice.of(tensor);
+      const bool is_readable = operand_of(own, part.sizes(), memory_order(part)).has_value();
+      return is_readable ? own : at::empty_like(part, own.options()).copy_(own);
     };
     map(backend, terms.with(laid_out_alike), part);
   }

@@ -3,6 +3,7 @@
 #include <bit>
 #include <random>
 
+#include "core/integer.h"
 #include "cuda/reduce/plan.h"
 
 namespace seqfuse::cuda::reduce {
@@ -15,14 +16,20 @@ Plan plan_of(int64_t a, int64_t r, int64_t c, Dtype dtype = Dtype::kFloat16,
                    {});
 }
 
+bool can_launch(const Partition& partition, int most_threads) {
+  const int threads = partition.near * partition.slots_per_block * partition.far;
+  const bool shuffles_in_whole_warps =
+      partition.near == 1 ||
+      (threads % kWarpSize == 0 && std::has_single_bit(unsigned(partition.near)));
+  return threads > 0 && threads <= most_threads && shuffles_in_whole_warps;
+}
+
 TEST(ReducePlan, ChoosesByLayout) {
   EXPECT_EQ(plan_of(1 << 12, 64, 1).strategy, Strategy::kRows);
-  EXPECT_EQ(plan_of(1 << 18, 301, 1).strategy, Strategy::kSlabs);
-  EXPECT_EQ(plan_of(1, 1 << 22, 33).strategy, Strategy::kBands);
-  EXPECT_EQ(plan_of(1, 1 << 18, 1001).strategy, Strategy::kColumns);
+  EXPECT_EQ(plan_of(1 << 18, 1001, 1).strategy, Strategy::kRows);
+  EXPECT_EQ(plan_of(1 << 18, 101, 1).strategy, Strategy::kStrided);
+  EXPECT_EQ(plan_of(1, 1 << 18, 1001).strategy, Strategy::kStrided);
   EXPECT_EQ(plan_of(1 << 24, 3, 1).strategy, Strategy::kThin);
-  EXPECT_EQ(plan_of(1 << 16, 100, 10).strategy, Strategy::kSlabs);
-  EXPECT_EQ(plan_of(1, 1001, 1001).strategy, Strategy::kStrided);
 }
 
 TEST(ReducePlan, LongColumnsFillEveryMultiprocessor) {
@@ -31,15 +38,10 @@ TEST(ReducePlan, LongColumnsFillEveryMultiprocessor) {
       const Partition partition = plan_of(1, 100'000'000 / columns, columns, Dtype::kFloat16,
                                           {.multiprocessors = multiprocessors})
                                       .partition;
-      EXPECT_GT(partition.blocks() * partition.splits, 3 * multiprocessors / 2) << columns;
+      const int64_t blocks = ceil_div(columns, partition.slots_per_block);
+      EXPECT_GT(blocks * partition.splits, 3 * multiprocessors / 2) << columns;
     }
   }
-}
-
-TEST(ReducePlan, ASmallTensorIsOneClusterWhereThereAreClusters) {
-  EXPECT_TRUE(plan_of(1, 1 << 16, 1).partition.is_cluster);
-  EXPECT_EQ(plan_of(1, 1 << 16, 1).totals, 0);
-  EXPECT_FALSE(plan_of(1, 1 << 16, 1, Dtype::kFloat16, {.architecture = 80}).partition.is_cluster);
 }
 
 TEST(ReducePlan, EveryPlanCanBeLaunchedAndKeepsItsTotalsFew) {
@@ -51,18 +53,12 @@ TEST(ReducePlan, EveryPlanCanBeLaunchedAndKeepsItsTotalsFew) {
     const int64_t a = size(), r = size() * size(), c = size();
     const auto dtype = static_cast<Dtype>(generator() % 4);
     const Plan plan = plan_of(a, r, c, dtype);
-    const Partition& partition = plan.partition;
-    const int threads = partition.slots_per_block * partition.lanes;
-    ASSERT_LE(threads, plan.strategy == Strategy::kRows ? kMostThreads : kThreads);
-    ASSERT_TRUE(!partition.lanes_are_adjacent ||
-                (threads % 32 == 0 && std::has_single_bit(unsigned(partition.lanes))));
-    ASSERT_LE(plan.merge.slots_per_block * plan.merge.lanes, kMostThreads);
-    ASSERT_LE(plan.slabs.per_block * r * c * size_of(dtype), kSlabBytes);
-    ASSERT_LE(plan.band_rows * c * size_of(dtype), 20 * 1024);
-    if (plan.columns.is_ragged) {  // each lane's rows are aligned alike
-      ASSERT_EQ(partition.lanes * c * size_of(dtype) % kWordBytes, 0);
-    }
-    ASSERT_LE(16 * plan.totals * partition.splits, a * r * c) << a << " " << r << " " << c;
+    const int splits = plan.partition.splits;
+    ASSERT_TRUE(
+        can_launch(plan.partition, plan.strategy == Strategy::kRows ? kMostThreads : kThreads));
+    ASSERT_TRUE(can_launch(plan_merge(a * c, splits, {}), kMostThreads));
+    ASSERT_TRUE(plan.ragged_run == 0 || plan.partition.near >= kFewestRaggedLanes);
+    ASSERT_TRUE(splits == 1 || 16 * splits <= r) << a << " " << r << " " << c;
   }
 }
 

@@ -24,6 +24,8 @@ def sweep():
         norms = seqfuse.sum(seqfuse.vector_norm(x, 3, 0))
         errors = seqfuse.mse_loss(x, x[0]) + seqfuse.mse_loss(x, x.t().contiguous().t())
         (errors + seqfuse.l2_loss(many) + seqfuse.vector_norm(many, 3) + norms).backward()
+    odd = torch.randn(2**19 + 3).cuda().requires_grad_()
+    seqfuse.mse_loss(odd, odd.detach().half()).backward()
     x.grad = torch.ones(37, 2 * columns - 1).half().cuda()[:, ::2]
     seqfuse.clip_grad_norm_([x, *many], 1)
     torch.cuda.synchronize()

@@ -13,16 +13,14 @@ from support import DTYPES, relative_error
 pytestmark = pytest.mark.cuda
 
 
-@pytest.mark.parametrize(
-    ("strategy", "dtype"),
-    [(s, d) for s in STRATEGIES for d in DTYPES if s != "columns" or d.itemsize == 2],
-)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("strategy", STRATEGIES)
 def test_each_strategy(strategy, dtype):
     problems, tunings = STRATEGIES[strategy]
     powers = ["norm 3", "norm -inf"] if strategy == "strided" else []
     for shape, dim in problems:
         # Only elements, or a single run, can be read from any alignment.
-        needs_words = strategy in ("rows", "columns") and isinstance(dim, tuple)
+        needs_words = strategy == "rows" and isinstance(dim, tuple)
         for offset in (0, 8 if needs_words else 3):
             x = embedded(random_values(shape, dtype, "cuda"), offset=offset)
             for values in tunings:
@@ -37,7 +35,7 @@ def test_each_strategy(strategy, dtype):
 def test_each_strategy_redoes_a_doubtful_partial(strategy, scale):
     for shape, dim in STRATEGIES[strategy][0]:
         x = random_values(shape, torch.bfloat16, "cuda") * scale
-        with _plans.forced("reduce", strategy, pairs=1, many=1):
+        with _plans.forced("reduce", strategy, pairs=1):
             check_reduction("norm 2", x, dim, backward=False)
 
 
@@ -57,6 +55,19 @@ def test_each_strategy_redoes_a_doubtful_partial(strategy, scale):
 )
 def test_large_inputs(shape, dim):
     check_reduction("l2_loss", random_values(shape, torch.bfloat16, "cuda"), dim)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("tail", [1, 3, 7])
+def test_a_large_squared_error_ends_in_part_of_a_vector(tail, dtype):
+    x = random_values((2**20 + tail,), dtype, "cuda").requires_grad_()
+    target = random_values(x.shape, torch.float16, "cuda")
+    target[-tail:] += 200  # so that these count
+    difference = x.detach().double() - target
+    loss = seqfuse.mse_loss(x, target, reduction="sum")
+    assert relative_error(loss, difference.square().sum()) < 1e-6
+    (gradient,) = torch.autograd.grad(loss, x)
+    torch.testing.assert_close(gradient, (2 * difference).to(dtype))
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
@@ -99,7 +110,7 @@ def test_more_than_two_to_the_31_elements():
     x[0, 0], x[-1, -1] = 3, 4
     assert seqfuse.vector_norm(x).item() == 5
     assert seqfuse.mse_loss(x, x[0, 1], reduction="sum").item() == 25
-    for strategy in ("rows", "columns", "slabs", "strided", "bands"):
+    for strategy in ("rows", "strided"):
         with _plans.forced("reduce", strategy):
             for dim in (0, 1):
                 sums = seqfuse.sum(x, dim)

@@ -5,57 +5,24 @@
 namespace seqfuse::cpu::reduce {
 namespace {
 
-enum class Strategy : uint8_t { kRows, kColumns, kFoldedColumns, kGatheredColumns };
+enum class Strategy : uint8_t { kRows, kColumns, kGatheredColumns };
 
 Strategy choose_strategy(const AxisProblem& problem) {
   const Axis along = problem.reduced[0], across = problem.kept[0];
   if (along.stride == 1 && along.size >= (problem.dtype == Dtype::kFloat64 ? 6 : 12))
     return Strategy::kRows;
-  if (across.stride == 1) {
-    const bool are_dense = along.stride == across.size && across.size <= kWidestFolded;
-    if (are_dense && along.size >= (across.size < 16 ? 8 : 64) * folded_rows(across.size)) {
-      return Strategy::kFoldedColumns;
-    }
-    if (across.size >= 12 || (across.size >= 4 && along.size >= 16)) return Strategy::kColumns;
-  }
+  const int64_t fewest_rows = across.size >= 12 ? 0 : (across.size >= 4 ? 16 : 128);
+  if (across.stride == 1 && along.size >= fewest_rows) return Strategy::kColumns;
   const bool is_long =
       along.size > problem.kept.count() || (along.size >= 32 && along.stride < across.stride);
   return is_long ? Strategy::kRows : Strategy::kGatheredColumns;
 }
 
-using AddTile = void (*)(const Job&, const Tile&, Totals&);
-
-AddTile kernel_of(const AxisProblem& problem, Strategy strategy) {
-  AddTile kernel = nullptr;
-  with_dtype(problem.dtype, [&]<class T>() {
-    with_reducer(problem.reduction.fold, [&]<class Reducer>(Reducer) {
-      constexpr AddTile kKernels[] = {add_rows<Reducer, T>, add_columns<Reducer, T>,
-                                      add_folded_columns<Reducer, T>,
-                                      add_gathered_columns<Reducer, T>};
-      kernel = kKernels[static_cast<int>(strategy)];
-    });
-  });
-  return kernel;
-}
-
-Tiling tiling_of(const AxisProblem& problem, Strategy strategy) {
-  const Axis along = problem.reduced[0], across = problem.kept[0];
-  if (strategy == Strategy::kGatheredColumns)
-    return {problem, problem.kept.count(), kGatheredStrip};
-  // Rows that are far apart share nothing, so a tile takes only as many as are worth a thread.
-  const bool are_apart = strategy == Strategy::kRows && along.stride < across.stride;
-  return {problem, across.size,
-          are_apart ? std::min(ceil_div(kPiece, along.size), kStrip) : kStrip};
-}
-
 // Whether the result is the magnitudes of a dense input, in the arithmetic's type.
 bool are_magnitudes(const AxisProblem& problem) {
-  const Reduction& how = problem.reduction;
-  const bool is_norm =
-      how.fold == Fold::kSquares ? how.takes_root : how.fold != Fold::kSum && how.order != 0;
-  const Dtype natural = problem.dtype == Dtype::kFloat64 ? Dtype::kFloat64 : Dtype::kFloat32;
-  return is_norm && problem.reduced.rank() == 0 && problem.kept.is_contiguous() &&
-         problem.placed.is_contiguous() && problem.result.dtype == natural;
+  return problem.reduction.fold == Fold::kMagnitudes && problem.reduced.rank() == 0 &&
+         problem.kept.is_contiguous() && problem.placed.is_contiguous() &&
+         size_of(problem.result.dtype) == std::max(size_of(problem.dtype), 4);
 }
 
 template <class T>
@@ -73,30 +40,37 @@ void store_magnitudes(const AxisProblem& problem) {
 
 template <>
 void reduce_axes<kIsa>(const AxisProblem& problem) {
-  const int64_t results = problem.kept.count();
-  advise_huge_pages(problem.result.data, results * size_of(problem.result.dtype));
+  const Reduction& how = problem.reduction;
+  advise_huge_pages(problem.result.data, problem.kept.count() * size_of(problem.result.dtype));
   if (are_magnitudes(problem)) {
     return with_dtype(problem.dtype, [&]<class T>() { store_magnitudes<T>(problem); });
   }
-  if (problem.reduction.fold == Fold::kPowers) return reduce_powers<kIsa>(problem);
+  if (how.fold == Fold::kPowers) return reduce_powers<kIsa>(problem);
   const Strategy strategy = choose_strategy(problem);
-  const AddTile add = kernel_of(problem, strategy);
-  const Tiling tiling = tiling_of(problem, strategy);
-  const Job job{problem, Indexer(problem.kept), Indexer(problem.reduced)};
-  const Indexer placed(problem.placed);
-  std::vector<WideTotal> pieces(tiling.pieces() > 1 ? tiling.pieces() * results : 0);
-  tiling.for_each_tile([&](const Tile& tile, int64_t piece) {
-    const int64_t first = tile.first;
+  void (*add)(const Job&, const Tile&, Totals&) = nullptr;
+  with_dtype(problem.dtype, [&]<class T>() {
+    with_reducer(how.fold, [&]<class Reducer>(Reducer) {
+      add = std::array{add_rows<Reducer, T>, add_columns<Reducer, T>,
+                       add_gathered_columns<Reducer, T>}[static_cast<int>(strategy)];
+    });
+  });
+  const Axis along = problem.reduced[0], across = problem.kept[0];
+  int64_t run = across.size, strip = kStrip;
+  if (strategy == Strategy::kGatheredColumns) run = problem.kept.count(), strip = kGatheredStrip;
+  // Rows that are far apart share nothing, so a tile takes only as many as are worth a thread.
+  if (strategy == Strategy::kRows && along.stride < across.stride) {
+    strip = std::min(ceil_div(kPiece, along.size), kStrip);
+  }
+  const Job job{problem};
+  job.for_each_tile<WideTotal>(run, strip, [&](const Tile& tile, WideTotal* of_piece) {
     Totals totals(tile.count);
     add(job, tile, totals);
-    if (pieces.empty()) {
-      totals.finish(problem.reduction, tile.count);
-      store_results(problem.result, placed, first, totals.medium, tile.count);
-    } else {
-      for (int64_t i = 0; i < tile.count; ++i) pieces[piece * results + first + i] = totals.get(i);
+    if (of_piece == nullptr) {
+      totals.finish(how, tile.count);
+      return job.store_results(tile.first, totals.medium, tile.count);
     }
+    for (int64_t i = 0; i < tile.count; ++i) of_piece[i] = totals.get(i);
   });
-  if (!pieces.empty()) merge_pieces(problem, pieces);
 }
 
 }  // namespace seqfuse::cpu::reduce

@@ -7,26 +7,18 @@
 namespace seqfuse::cpu::reduce {
 inline namespace SEQFUSE_ISA {
 
-template <Vector V>
-[[gnu::noinline, gnu::cold]] V mend_slopes(V slopes, V powers, V x, V norm, V g, double order) {
-  for (int i = 0; i < kLanesOf<V>; ++i) {
-    if (is_in_range<Lane<V>>(powers[i], g[i])) continue;
-    slopes[i] = static_cast<Lane<V>>(slope_by_logarithms(x[i], norm[i], g[i], order));
-  }
-  return slopes;
-}
-
 // Out of line, as every dtype's loops call it.
 template <Vector V>
 [[gnu::noinline]] V power_slopes(V x, V norm, V g, double order) {
   using Limits = std::numeric_limits<Lane<V>>;
   const V one = V{} + 1, any_powers = power_of_ratio(abs(x), norm, order - 1);
   const V powers = select(x == 0, one, select(norm == 0, one, any_powers));
-  const V slopes = select(norm == 0, V{}, sign(x) * powers) * g;
-  // As is_in_range, in one comparison.
+  V slopes = select(norm == 0, V{}, sign(x) * powers) * g;
+  // Whether all powers are in range, as power_slope asks, in one comparison.
   const V least = select(abs(g) <= 1, V{}, splat(Limits::min()));
   if (!any_lane(min(max(powers, least), splat(Limits::max())) != powers)) return slopes;
-  return mend_slopes(slopes, powers, x, norm, g, order);
+  for (int i = 0; i < kLanesOf<V>; ++i) slopes[i] = power_slope(x[i], norm[i], g[i], order);
+  return slopes;
 }
 
 template <Formula kFormula, Vector V>

@@ -16,15 +16,13 @@ constexpr int64_t kPiece = 1 << 15;  // elements: worth a thread, and within its
 template <Isa isa>
 void reduce_axes(const AxisProblem& problem);
 template <Isa isa>
-void reduce_differences(const DifferenceProblem& problem);
+void reduce_differences(const MapProblem& terms, const Reduction& how);
 template <Isa isa>
 void map(const MapProblem& problem);
 template <Isa isa>
 void reduce_list(std::span<const Segment> list, const Reduction& reduction, const Result& result);
 template <Isa isa>
 void map_list(std::span<const Segment> list, const ListMap& map);
-template <Isa isa>
-void clip_gapped(const Gapped& grad, const ListMap& map);
 
 // What reduce_axes and reduce_list leave to the kernel of Fold::kPowers.
 template <Isa isa>

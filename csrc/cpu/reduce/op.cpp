@@ -9,16 +9,14 @@ struct Backend {
     with_isa([&]<Isa isa>() { reduce::reduce_axes<isa>(problem); });
   }
 
-  static void reduce_differences(const DifferenceProblem& problem) {
-    with_isa([&]<Isa isa>() { reduce::reduce_differences<isa>(problem); });
+  static bool reduce_differences(const MapProblem& terms, const AxisProblem& layout) {
+    if (layout.reduction.fold != Fold::kSquares) return false;
+    with_isa([&]<Isa isa>() { reduce::reduce_differences<isa>(terms, layout.reduction); });
+    return true;
   }
 
   static void map(const MapProblem& problem) {
     with_isa([&]<Isa isa>() { reduce::map<isa>(problem); });
-  }
-
-  static bool sum_differences(const MapProblem& /*terms*/, const AxisProblem& /*layout*/) {
-    return false;
   }
 
   static void reduce_list(std::span<const Segment> list, const Reduction& reduction,
@@ -30,11 +28,7 @@ struct Backend {
     with_isa([&]<Isa isa>() { reduce::map_list<isa>(list, map); });
   }
 
-  static void clip_gapped(const Gapped& grad, const ListMap& map) {
-    with_isa([&]<Isa isa>() { reduce::clip_gapped<isa>(grad, map); });
-  }
-
-  static bool prefers_abs(int64_t /*count*/) { return false; }
+  static constexpr int64_t kFewestForAbs = INT64_MAX;
 };
 
 }  // namespace

@@ -17,7 +17,9 @@ class Totals {
  public:
   explicit Totals(int64_t count) { std::fill_n(medium, round_up(count, kLanes<float>), 0.0); }
 
-  void set(int64_t i, const WideTotal& total) {
+  void merge(const Reduction& how, int64_t i, const WideTotal& more) {
+    WideTotal total = get(i);
+    total.merge(how, more);
     medium[i] = total.medium;
     if (total.huge == 0 && total.tiny == 0 && extremes_.empty()) return;
     extremes_.resize(kStrip);
@@ -31,62 +33,45 @@ class Totals {
   }
 
   // Leaves the results in `medium`.
-  void finish(const Reduction& how, int64_t count) {
-    if (!extremes_.empty()) {
-      for (int64_t i = 0; i < count; ++i) medium[i] = get(i).finish(how);
-    } else if (how.takes_root) {
-      finish_all({.takes_root = true}, count);
-    } else if (how.divisor != 1 && how.is_precise) {
-      finish_all({.is_precise = true, .divisor = how.divisor}, count);
-    } else if (how.divisor != 1) {
-      finish_all({.reciprocal = how.reciprocal}, count);
+  SEQFUSE_INLINE void finish(const Reduction& how, int64_t count) {
+    for (int64_t i = 0; i < count && !extremes_.empty(); ++i) medium[i] = get(i).finish(how);
+    if (!extremes_.empty() || (!how.takes_root && how.divisor == 1)) return;
+    for (double* at = medium; at < medium + count; at += kLanes<double>) {
+      if (how.takes_root) {
+        for (int i = 0; i < kLanes<double>; ++i) at[i] = std::sqrt(at[i]);
+      } else {
+        store(at, how.is_precise ? load(at) / how.divisor : load(at) * how.reciprocal);
+      }
     }
   }
 
   alignas(64) double medium[kStrip];
 
  private:
-  SEQFUSE_INLINE void finish_all(const Reduction& how, int64_t count) {
-    for (double* at = medium; at < medium + count; at += kLanes<double>) {
-      for (int i = 0; i < kLanes<double>; ++i) at[i] = NarrowTotal{at[i]}.finish(how);
-    }
-  }
-
   std::vector<WideTotal> extremes_;
 };
-
-template <class T>
-void gather(const T* from, int64_t stride, int64_t count, T* to) {
-#pragma GCC unroll 4
-  for (int64_t i = 0; i < count; ++i) to[i] = from[i * stride];
-}
 
 // The tile lies along the fastest kept axis.
 template <class Reducer, class T>
 void add_rows(const Job& job, const Tile& tile, Totals& totals) {
   using Real = Widened<T>;
-  Adder<Reducer, T> adder(job.problem.reduction);
+  const Reduction& how = job.problem.reduction;
   const int64_t along = job.problem.reduced[0].stride, across = job.problem.kept[0].stride;
   const T* first = job.at<T>(job.kept.offset(tile.first));
-  T buffer[kBlock<Real>];
-  job.for_each_run(tile, along == 1 ? INT64_MAX : kBlock<Real>, [&](int64_t offset, int64_t size) {
-    const auto add_each_to = [&](int64_t i) {
-      return [&totals, i](const double* from, int64_t count) {
-        totals.set(i, with_each<Reducer>(totals.get(i), from, count));
-      };
-    };
+  T buffer[kBlock<float>];
+  const auto add_run = [&](int64_t offset, int64_t size) __attribute__((always_inline)) {
+    const bool is_block = along == 1 && size <= kBlock<Real> && is_accurate<Reducer, Real>(how);
+    const int64_t gathered = along == 1 ? 0 : size;
     const T* row = first + offset;
-    if (along == 1 && size <= kBlock<Real>) {  // a loop of its own, as rows may be very short
-      for (int64_t i = 0; i < tile.count; ++i, row += across) {
-        adder.add_block(row, size, totals.medium[i], add_each_to(i));
-      }
-      return;
+    for (int64_t i = 0, count = tile.count; i < count; ++i, row += across) {
+      if (is_block && add_block<Reducer>(row, size, totals.medium[i])) [[likely]]
+        continue;
+#pragma GCC unroll 4
+      for (int64_t j = 0; j < gathered; ++j) buffer[j] = row[j * along];
+      totals.merge(how, i, total_of<Reducer>(how, along == 1 ? row : buffer, size));
     }
-    for (int64_t i = 0; i < tile.count; ++i, row += across) {
-      if (along != 1) gather(row, along, size, buffer);
-      adder.add_run(along == 1 ? row : buffer, size, totals.medium[i], add_each_to(i));
-    }
-  });
+  };
+  job.for_each_run(tile, along == 1 ? INT64_MAX : kBlock<float>, add_run);
 }
 
 // `count` contiguous rows of `width` elements, `stride` apart.
@@ -96,36 +81,10 @@ struct Matrix {
   int64_t count, width, stride;
 };
 
-template <class Reducer>
-SEQFUSE_INLINE void join_into(double* totals, Vec<double> partials) {
-  store(totals, Reducer::join(load(totals), partials));
-}
-
-// Adds rows whose partials are in doubt to the totals from `first` on.
-template <class Reducer, class T>
-[[gnu::noinline]] void add_doubtful(const T* rows, int64_t count, int64_t width, int64_t stride,
-                                    int64_t first, Totals& totals) {
-  if constexpr (std::is_same_v<T, double>) {
-    for (int64_t c = 0; c < width; ++c) {
-      WideTotal total = totals.get(first + c);
-      for (int64_t r = 0; r < count; ++r) total.add<Reducer>(rows[r * stride + c]);
-      totals.set(first + c, total);
-    }
-  } else {
-    for (int64_t c = 0; c < width; c += kLanes<float>) {
-      WidenedPartials<Reducer> partials;
-      for (int64_t r = 0; r < count; ++r) partials.add(load(rows + r * stride + c, width - c));
-      join_into<Reducer>(totals.medium + first + c, partials.lower);
-      join_into<Reducer>(totals.medium + first + c + kLanes<double>, partials.upper);
-    }
-  }
-}
-
-// Adds a few rows to the totals from `first` on. They are kVectors wide, or less if that is one.
-template <class Reducer, int kVectors, class T>
-SEQFUSE_INLINE void add_vectors(bool has_partials, Matrix<T> rows, int64_t bytes_ahead,
-                                int64_t first, Totals& totals) {
-  using Real = Widened<T>;
+// Adds a few rows to `totals`, unless a partial is in doubt. They are kVectors wide, or less if
+// that is one.
+template <class Reducer, class Real, int kVectors, class T>
+SEQFUSE_INLINE bool add_vectors(Matrix<T> rows, int64_t bytes_ahead, double* totals) {
   constexpr int kStep = kLanes<Real>;
   constexpr bool kMayUnderflow = Reducer::kFold == Fold::kSquares;
   Vec<Real> partials[kVectors] = {};
@@ -134,8 +93,8 @@ SEQFUSE_INLINE void add_vectors(bool has_partials, Matrix<T> rows, int64_t bytes
   for (int64_t left = rows.count; left > 0; --left, row += rows.stride) {
     SEQFUSE_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      if (v * sizeof(Stored<T>) % 64 == 0) prefetch(row + v * kStep, bytes_ahead);
-      const Vec<Real> x = kVectors > 1 ? load(row + v * kStep) : load(row, rows.width);
+      if (v * kStep * sizeof(T) % 64 == 0) prefetch(row + v * kStep, bytes_ahead);
+      const Vec<Real> x = load_as<Real>(row + v * kStep, kVectors > 1 ? kStep : rows.width);
       if constexpr (kMayUnderflow) bits[v] |= bit_cast<IntVec<Real>>(x);
       partials[v] = with_term<Reducer>(partials[v], x);
     }
@@ -147,76 +106,84 @@ SEQFUSE_INLINE void add_vectors(bool has_partials, Matrix<T> rows, int64_t bytes
         kMayUnderflow ? bits[v] & std::numeric_limits<IntegerLike<Real>>::max() : ~IntVec<Real>{};
     doubts = Reducer::template trusts<Real>(partials[v]) ? doubts : doubts | doubt;
   }
-  if (!has_partials || (!std::is_same_v<T, Float16> && any_lane(doubts))) {
-    return add_doubtful<Reducer>(rows.first, rows.count, rows.width, rows.stride, first, totals);
-  }
+  constexpr bool kIsInRange = std::is_same_v<T, Float16> || sizeof(Widened<T>) < sizeof(Real);
+  if (!kIsInRange && any_lane(doubts)) return false;
+  const auto join = [&](Vec<double> partial) {
+    store(totals, Reducer::join(load(totals), partial));
+    totals += kLanes<double>;
+  };
   SEQFUSE_UNROLL
-  for (int v = 0; v < kVectors; ++v) {
-    double* to = totals.medium + first + v * kStep;
+  for (const Vec<Real>& partial : partials) {
     if constexpr (std::is_same_v<Real, double>) {
-      join_into<Reducer>(to, partials[v]);
+      join(partial);
     } else {
-      join_into<Reducer>(to, as_doubles<0>(partials[v]));
-      join_into<Reducer>(to + kLanes<double>, as_doubles<1>(partials[v]));
+      join(as_doubles<0>(partial));
+      join(as_doubles<1>(partial));
+    }
+  }
+  return true;
+}
+
+// Adds such rows to the totals from `first` on: in float64, or else element by element.
+template <class Reducer, class T>
+[[gnu::noinline]] void add_doubtful(const Reduction& how, Matrix<T> rows, int64_t first,
+                                    Totals& totals) {
+  for (; rows.width > 0;
+       rows.width -= kLanes<double>, rows.first += kLanes<double>, first += kLanes<double>) {
+    if (add_vectors<Reducer, double, 1>(rows, kBytesAhead, totals.medium + first)) continue;
+    for (int64_t c = 0; c < std::min<int64_t>(rows.width, kLanes<double>); ++c) {
+      WideTotal total;
+      for (int64_t r = 0; r < rows.count; ++r)
+        total.add<Reducer>(load_one(rows.first + r * rows.stride + c));
+      totals.merge(how, first + c, total);
     }
   }
 }
 
 template <class Reducer, class T>
-[[gnu::noinline]] void add_matrix(const Reduction& how, const T* first, int64_t count,
-                                  int64_t width, int64_t stride, Totals& totals) {
-  constexpr int64_t kStep = kLanes<Widened<T>>;
-  const bool has_partials = is_accurate<Reducer, Widened<T>>(how);
-  const int64_t stride_bytes = stride * int64_t{sizeof(T)};
+[[gnu::noinline]] void add_matrix(const Reduction& how, const Matrix<T>& all, Totals& totals) {
+  using Real = Widened<T>;
+  const bool has_partials = is_accurate<Reducer, Real>(how);
+  const int64_t stride_bytes = all.stride * int64_t{sizeof(T)};
   const int64_t at_once = stride_bytes <= 256 ? 4 * kRowsAtOnce : kRowsAtOnce;
   // Rows within a page of each other look like no stream to the hardware's prefetcher.
-  const int64_t bytes_ahead = stride_bytes < 4096 ? at_once * stride_bytes : 512;
-  for (int64_t row = 0; row < count; row += at_once) {
-    const auto from = [&](int64_t column, int64_t most) {
-      return Matrix<T>{first + row * stride + column, std::min(at_once, count - row),
-                       std::min(width - column, most), stride};
-    };
+  const int64_t ahead = stride_bytes < 4096 ? at_once * stride_bytes : 512;
+  for (int64_t row = 0; row < all.count; row += at_once) {
     int64_t column = 0;
-    for (; column + 4 * kStep <= width; column += 4 * kStep) {
-      add_vectors<Reducer, 4>(has_partials, from(column, 4 * kStep), bytes_ahead, column, totals);
-    }
-    for (; column < width; column += kStep) {
-      add_vectors<Reducer, 1>(has_partials, from(column, kStep), bytes_ahead, column, totals);
-    }
+    const auto add = [&]<int kVectors>() __attribute__((always_inline)) {
+      const Matrix<T> rows{
+          all.first + row * all.stride + column, std::min(at_once, all.count - row),
+          std::min<int64_t>(all.width - column, kVectors * kLanes<Real>), all.stride};
+      if (!has_partials ||
+          !add_vectors<Reducer, Real, kVectors>(rows, ahead, totals.medium + column)) {
+        add_doubtful<Reducer>(how, rows, column, totals);
+      }
+      column += kVectors * kLanes<Real>;
+    };
+    while (column + 4 * kLanes<Real> <= all.width) add.template operator()<4>();
+    while (column < all.width) add.template operator()<1>();
   }
 }
 
-// The tile lies along the fastest kept axis, which is contiguous.
+// The tile lies along the fastest kept axis, which is contiguous. Narrow rows that follow each
+// other are read kFold as one.
 template <class Reducer, class T>
 void add_columns(const Job& job, const Tile& tile, Totals& totals) {
-  const T* first = job.at<T>(job.kept.offset(tile.first));
-  job.for_each_run(tile, INT64_MAX, [&](int64_t offset, int64_t size) {
-    add_matrix<Reducer>(job.problem.reduction, first + offset, size, tile.count,
-                        job.problem.reduced[0].stride, totals);
-  });
-}
-
-// The narrow rows that count as one of whole vectors.
-constexpr int64_t folded_rows(int64_t columns) { return columns <= 4 ? 32 : 16; }
-constexpr int64_t kWidestFolded = 31;  // wider rows fill their vectors well enough
-
-// The same for rows that follow each other, and are so narrow that several are read as one.
-template <class Reducer, class T>
-void add_folded_columns(const Job& job, const Tile& tile, Totals& totals) {
+  constexpr int64_t kFold = 32;
   const Reduction& how = job.problem.reduction;
-  const int64_t fold = folded_rows(tile.count), width = fold * tile.count;
+  const Axis along = job.problem.reduced[0];
+  const bool folds =
+      along.stride == tile.count && tile.count < 12 && along.size >= 128 * tile.count;
+  const int64_t width = folds ? kFold * tile.count : 0;
   const T* first = job.at<T>(job.kept.offset(tile.first));
   Totals wide(width);
   job.for_each_run(tile, INT64_MAX, [&](int64_t offset, int64_t size) {
-    const T* rest = first + offset + size / fold * width;
-    add_matrix<Reducer>(how, first + offset, size / fold, width, width, wide);
-    add_matrix<Reducer>(how, rest, 1, size % fold * tile.count, 0, wide);
+    const int64_t folded = folds ? size / kFold : 0;
+    if (folds) add_matrix<Reducer, T>(how, {first + offset, folded, width, width}, wide);
+    const T* rest = first + offset + folded * width;
+    add_matrix<Reducer, T>(how, {rest, size - folded * kFold, tile.count, along.stride}, totals);
   });
-  for (int64_t column = 0; column < tile.count; ++column) {
-    WideTotal total;
-    for (int64_t i = column; i < width; i += tile.count) total.merge(how, wide.get(i));
-    totals.set(column, total);
-  }
+  for (int64_t i = 0; i < width; ++i) totals.merge(how, i % tile.count, wide.get(i));
 }
 
 // What one row of such a tile brings to the cache is still there for the next.
@@ -241,7 +208,8 @@ void add_gathered_columns(const Job& job, const Tile& tile, Totals& totals) {
 #pragma GCC unroll 4
       for (int64_t i = 0; i < tile.count; ++i) buffer[r * kGatheredStrip + i] = row[offsets[i]];
     }
-    add_matrix<Reducer>(job.problem.reduction, buffer, count, tile.count, kGatheredStrip, totals);
+    add_matrix<Reducer, T>(job.problem.reduction, {buffer, count, tile.count, kGatheredStrip},
+                           totals);
   }
 }
 

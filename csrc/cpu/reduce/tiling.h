@@ -1,10 +1,46 @@
-// Cuts a reduction along axes into tiles, and brings their totals to the result.
+// Cuts a reduction into tiles or pieces, and brings their totals to the result.
 #pragma once
 
-#include "cpu/reduce/results.h"
+#include <vector>
+
+#include "cpu/common/parallel.h"
+#include "cpu/reduce/lanes.h"
 
 namespace seqfuse::cpu::reduce {
 inline namespace SEQFUSE_ISA {
+
+// Stores `count` results, rounded to their dtype.
+inline void store_run(const Result& result, int64_t offset, const double* from, int64_t count,
+                      int64_t stride = 1) {
+  with_dtype(result.dtype, [&]<class T>() {
+    T* to = static_cast<T*>(result.data) + offset;
+    for (int64_t i = 0; stride != 1 && i < count; ++i) {
+      store_one(to + i * stride, static_cast<Widened<T>>(from[i]));
+    }
+    for (int64_t i = 0; stride == 1 && i < count; i += kLanes<Widened<T>>) {
+      store(to + i, load_as<Widened<T>>(from + i, count - i), count - i);
+    }
+  });
+}
+
+template <class Body>
+void for_each_piece(int64_t pieces, const Body& body, int64_t grain = 1) {
+  parallel_for(0, pieces, grain, [&](int64_t first, int64_t last) {
+    for (int64_t piece = first; piece < last; ++piece) body(piece);
+  });
+}
+
+// One result from `pieces` pieces, each of which `add_piece(piece, total)` adds.
+template <class Total, class AddPiece>
+void reduce_pieces(const Reduction& how, const Result& result, int64_t pieces,
+                   const AddPiece& add_piece) {
+  std::vector<Total> totals(pieces);
+  for_each_piece(pieces, [&](int64_t piece) { add_piece(piece, totals[piece]); });
+  for (int64_t piece = 1; piece < pieces; ++piece) totals[0].merge(how, totals[piece]);
+  const double value = totals[0].finish(how);
+  store_run(result, 0, &value, 1);
+  if (result.unrounded != nullptr) *result.unrounded = value;
+}
 
 // `count` results from `first` on, over a range of the reduced index.
 struct Tile {
@@ -12,9 +48,10 @@ struct Tile {
   int64_t first_step, last_step;
 };
 
+// A reduction along axes.
 struct Job {
   const AxisProblem& problem;
-  Indexer kept, steps;
+  Indexer kept{problem.kept}, steps{problem.reduced}, placed{problem.placed};
 
   template <class T>
   const T* at(int64_t offset) const {
@@ -30,83 +67,48 @@ struct Job {
       body(where.offset, size);
     }
   }
-};
 
-// The order of tiles is (piece of the reduced index, run of results, strip of that run).
-class Tiling {
- public:
-  Tiling(const AxisProblem& problem, int64_t run, int64_t strip)
-      : run_(run),
-        strip_(std::min(strip, run_)),
-        strips_(ceil_div(run_, strip_)),
-        per_piece_(problem.kept.count() / run_ * strips_),
-        steps_(problem.reduced.count()) {
-    // Few enough that their totals are small beside the input.
-    constexpr int64_t kEnoughTiles = 256, kFewestSteps = 256;
-    const int64_t wanted =
-        std::min({kEnoughTiles / per_piece_, steps_ / kFewestSteps, steps_ * strip_ / kPiece});
-    // Each piece of a run is aligned as the run is.
-    piece_ = wanted > 1 ? round_up(ceil_div(steps_, wanted), 32) : steps_;
+  void store_results(int64_t first, const double* values, int64_t count) const {
+    const Indexer::Level& fastest = placed.levels[0];
+    for (int64_t done = 0, size = 0; done < count; done += size) {
+      const auto [offset, position] = placed.locate(first + done);
+      size = std::min(count - done, fastest.size - position);
+      store_run(problem.result, offset, values + done, size, fastest.stride);
+    }
   }
 
-  int64_t pieces() const { return ceil_div(steps_, piece_); }
-
-  // Calls `body(tile, piece)`.
-  template <class Body>
-  void for_each_tile(const Body& body) const {
-    const int64_t grain = ceil_div(kPiece, strip_ * piece_);
-    parallel_for(0, pieces() * per_piece_, grain, [&](int64_t first, int64_t last) {
-      int64_t piece = first / per_piece_, row = first % per_piece_ / strips_;
-      int64_t column = first % strips_ * strip_;
-      for (int64_t index = first; index < last; ++index) {
-        body(Tile{row * run_ + column, std::min(strip_, run_ - column), piece * piece_,
-                  std::min(steps_, (piece + 1) * piece_)},
-             piece);
-        column += strip_;
-        if (column < run_) continue;
-        column = 0;
-        ++row;
-        if (row * strips_ < per_piece_) continue;
-        row = 0;
-        ++piece;
+  // Calls `body(tile, totals)` for strips of each `run` results. It stores the tile's results, or
+  // else, if the reduced index is cut into pieces, leaves its `totals`.
+  template <class Total, class Body>
+  void for_each_tile(int64_t run, int64_t longest_strip, const Body& body) const {
+    const int64_t results = problem.kept.count(), all_steps = problem.reduced.count();
+    const int64_t strip = std::min(longest_strip, run), strips = ceil_div(run, strip);
+    const int64_t tiles = results / run * strips;
+    // Few enough pieces that their totals are small beside the input, each aligned as its run is.
+    const int64_t wanted = std::min({256 / tiles, all_steps / 256, all_steps * strip / kPiece});
+    const int64_t length = wanted > 1 ? round_up(ceil_div(all_steps, wanted), 32) : all_steps;
+    const int64_t pieces = ceil_div(all_steps, length);
+    std::vector<Total> totals(pieces > 1 ? pieces * results : 0);
+    const auto do_tile = [&](int64_t i) {
+      // Tiles may be so small that a division counts.
+      const int64_t piece = pieces > 1 ? i / tiles : 0, tile = i - piece * tiles;
+      const int64_t row = strips > 1 ? tile / strips : tile, column = (tile - row * strips) * strip;
+      const int64_t first = row * run + column, step = piece * length;
+      body(Tile{first, std::min(strip, run - column), step, std::min(all_steps, step + length)},
+           pieces > 1 ? &totals[piece * results + first] : nullptr);
+    };
+    for_each_piece(pieces * tiles, do_tile, ceil_div(kPiece, strip * length));
+    if (pieces == 1) return;
+    std::vector<double> values(results);
+    for (int64_t i = 0; i < results; ++i) {
+      for (int64_t at = i + results; at < std::ssize(totals); at += results) {
+        totals[i].merge(problem.reduction, totals[at]);
       }
-    });
+      values[i] = totals[i].finish(problem.reduction);
+    }
+    store_results(0, values.data(), results);
   }
-
- private:
-  int64_t run_, strip_, strips_, per_piece_, steps_, piece_;
 };
-
-template <class Real>
-void store_results(const Result& result, const Indexer& placed, int64_t first, const Real* values,
-                   int64_t count) {
-  const Indexer::Level& fastest = placed.levels[0];
-  for (int64_t done = 0, size = 0; done < count; done += size) {
-    const auto [offset, position] = placed.locate(first + done);
-    size = std::min(count - done, fastest.size - position);
-    if (fastest.stride == 1) {
-      store_run(result, offset, values + done, size);
-      continue;
-    }
-    for (int64_t i = 0; i < size; ++i) {
-      store_result(result, offset + i * fastest.stride, values[done + i]);
-    }
-  }
-}
-
-// Merges and stores totals of shape (pieces, results).
-template <class Total>
-void merge_pieces(const AxisProblem& problem, const std::vector<Total>& totals) {
-  const int64_t results = problem.kept.count();
-  const Indexer placed(problem.placed);
-  for (int64_t result = 0; result < results; ++result) {
-    Total total;
-    for (size_t at = result; at < totals.size(); at += results) {
-      total.merge(problem.reduction, totals[at]);
-    }
-    store_result(problem.result, placed.offset(result), total.finish(problem.reduction));
-  }
-}
 
 }  // namespace SEQFUSE_ISA
 }  // namespace seqfuse::cpu::reduce

@@ -7,8 +7,8 @@ namespace {
 
 template <class Real, bool kInVectors>
 __global__ void __launch_bounds__(kThreads, 4)
-    differences_kernel(const Tiles tiles, const __grid_constant__ Source x,
-                       const __grid_constant__ Source y, const __grid_constant__ Sink sink) {
+    squares_kernel(const Tiles tiles, const __grid_constant__ Source x,
+                   const __grid_constant__ Source y, const __grid_constant__ Sink sink) {
   begin_pass(sink);
   TotalOf<Real> total;
   Group<Real, kInVectors>::for_each(tiles, x, y, [&](const auto& group) {
@@ -25,17 +25,17 @@ __global__ void __launch_bounds__(kThreads, 4)
 // A slot's steps are neighbours in the flat index, and a group is one lane's batch of them.
 template <class Real>
 __global__ void __launch_bounds__(kThreads, 4)
-    sum_differences_kernel(const Real scale, const __grid_constant__ Source x,
-                           const __grid_constant__ Source y, const __grid_constant__ Source g,
-                           const __grid_constant__ Walk walk, const __grid_constant__ Sink sink) {
+    sums_kernel(const Real scale, const __grid_constant__ Source x,
+                const __grid_constant__ Source y, const __grid_constant__ Source g,
+                const __grid_constant__ Walk walk, const __grid_constant__ Sink sink) {
   begin_pass(sink);
   TotalOf<Real> total;
-  const int64_t batch = kBatch * walk.lanes;
+  const int64_t batch = kBatch * walk.lanes();
   const int64_t end = walk.slot() < walk.slot_count ? walk.step_count : 0;
 #pragma unroll 1
   for (int64_t step = blockIdx.y * batch + walk.lane(); step < end; step += gridDim.y * batch) {
     const Group<Real, false, kBatch> group{walk.slot() * end + step, int(min(end - step, batch)),
-                                           walk.lanes};
+                                           walk.lanes()};
     const auto x_loads = group.load(x), y_loads = group.load(y), g_loads = group.load(g);
     Real a[kBatch], b[kBatch], weights[kBatch];
     group.widen(x, x_loads, a);
@@ -95,23 +95,17 @@ void with_group(std::initializer_list<Operand> operands, const Body& body) {
 
 }  // namespace
 
-void reduce_differences(const DifferenceProblem& problem, int blocks, const Sink& sink,
+void reduce_differences(const MapProblem& terms, const Partition& partition, const Sink& sink,
                         cudaStream_t stream) {
-  with_group({problem.x, problem.y}, [&]<class Real, bool kInVectors>() {
-    launch_dependent(differences_kernel<Real, kInVectors>, {unsigned(blocks), kThreads, 0, stream},
-                     Tiles(problem.count, {problem.x, problem.y}), Source(problem.x),
-                     Source(problem.y), sink);
+  const Source x(terms.x), y(terms.y);
+  with_group({terms.x, terms.y}, [&]<class Real, bool kInVectors>() {
+    if (sink.reduction.fold == Fold::kSquares) {
+      return launch_dependent(squares_kernel<Real, kInVectors>, launch_of(partition.splits, stream),
+                              Tiles(terms.count, {terms.x, terms.y}), x, y, sink);
+    }
+    launch_dependent(sums_kernel<Real>, launch_of(partition, stream), Real(terms.scale), x, y,
+                     Source(terms.g), Walk(partition), sink);
   });
-}
-
-void sum_differences(const MapProblem& terms, const Partition& partition, const Sink& sink,
-                     cudaStream_t stream) {
-  const auto sum = [&]<class Real>(Real scale) {
-    launch_dependent(sum_differences_kernel<Real>, launch_of(partition, stream), scale,
-                     Source(terms.x), Source(terms.y), Source(terms.g), Walk(partition), sink);
-  };
-  if (terms.x.dtype == Dtype::kFloat64) return sum(terms.scale);
-  sum(float(terms.scale));
 }
 
 void map(const MapProblem& problem, int blocks, cudaStream_t stream) {
@@ -119,7 +113,7 @@ void map(const MapProblem& problem, int blocks, cudaStream_t stream) {
                         Tiles(problem.count, {problem.x, problem.y, problem.g}), problem.result};
   const Operand result{problem.result.data, problem.result.dtype, {{problem.count, 1}}};
   with_group({problem.x, problem.y, problem.g, result}, [&]<class Real, bool kInVectors>() {
-    launch_dependent(map_kernel<Real, kInVectors>, {unsigned(blocks), kThreads, 0, stream}, mapping,
+    launch_dependent(map_kernel<Real, kInVectors>, launch_of(blocks, stream), mapping,
                      Source(problem.x), Source(problem.y), Source(problem.g));
   });
 }

@@ -4,10 +4,8 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 
-#include "core/integer.h"
-#include "cuda/common/ptx_memory.cuh"
-#include "cuda/reduce/narrow_offsets.cuh"
 #include "cuda/reduce/totals.cuh"
 
 namespace seqfuse::cuda::reduce {
@@ -19,41 +17,63 @@ struct Source {
   explicit Source(const Operand& operand)
       : data(static_cast<const char*>(operand.data)),
         dtype(operand.dtype),
-        bytes(seqfuse::size_of(operand.dtype)),
+        bytes(size_of(operand.dtype)),
         is_flat(operand.data != nullptr && operand.axes.is_contiguous()),
-        is_narrow(are_narrow(operand.axes)),
+        is_narrow(std::max(operand.axes.count(), operand.axes.last_offset()) < INT32_MAX / 2),
         indexer(operand.axes) {}
 
-  __device__ void prefetch(int64_t index, int64_t count) const {
-    if (is_flat && index < count) prefetch_to_l2(data + index * bytes);
+  __device__ void prefetch(int64_t index) const {
+    prefetch_to_l2_if(is_flat, data + index * bytes);
   }
 
   const char* data;
   Dtype dtype;
   int bytes;
   bool is_flat;
-  bool is_narrow;
+  bool is_narrow;  // indices and offsets fit 31 bits, also a little past the end
   Indexer indexer;
 };
+
+// As Indexer::offset, but in 32 bits and a quarter of the instructions. Each step along an axis
+// adds its stride, less what the faster axes have run through.
+template <int N>
+__device__ __forceinline__ void narrow_offsets(const Indexer& indexer, uint32_t first, int apart,
+                                               int64_t (&offsets)[N]) {
+  uint32_t rest[N], sums[N];
+  for (int n = 0; n < N; ++n) {
+    rest[n] = first + n * apart;
+    sums[n] = rest[n] * uint32_t(indexer.levels[0].stride);
+  }
+#pragma unroll 1
+  for (int i = 0; i < indexer.slowest; ++i) {
+    const Indexer::Level& level = indexer.levels[i];
+    const uint32_t multiplier = uint32_t((level.multiplier - 1) >> 32) + 1;
+    const auto carry = uint32_t(indexer.levels[i + 1].stride - level.size * level.stride);
+    for (int n = 0; n < N; ++n) {
+      rest[n] = (__umulhi(rest[n], multiplier) + rest[n]) >> level.shift;
+      sums[n] += rest[n] * carry;
+    }
+  }
+  for (int n = 0; n < N; ++n) offsets[n] = sums[n];
+}
 
 inline __device__ __noinline__ int64_t wide_offset(const Indexer& indexer, int64_t index) {
   return indexer.offset(index);
 }
 
-// Whether each `group` neighbours are one aligned vector, or one element.
+// Whether each `group` neighbours are one aligned vector, or one element, but for the last few.
 inline bool has_vectors(const Operand& operand, int group) {
   if (operand.data == nullptr) return true;
   const Axis fastest = operand.axes[0];
-  if (fastest.size % group != 0 || fastest.stride > 1) return false;
+  const bool may_have_tail = operand.axes.rank() == 1 && fastest.size > 1 << 19;  // it takes 1 µs
+  if ((fastest.size % group != 0 && !may_have_tail) || fastest.stride > 1) return false;
   return fastest.stride == 0 || (reinterpret_cast<uintptr_t>(operand.data) % kWordBytes == 0 &&
                                  operand.axes.without_fastest().strides_are_multiples(group));
 }
 
-// How the flat index is cut into tiles. If an operand is transposed, it is seen as rows of `width`
-// elements, down whose columns that operand lies. A warp then takes a patch of them at a time, so
-// that all operands are read in whole sectors.
+// The flat index as rows of `width` elements, of which a tile has 32 columns. If an operand is
+// transposed, it lies down these columns, and so all operands are read in whole sectors.
 struct Tiles {
-  static constexpr int kColumns = 32, kRows = kThreads / kColumns, kPatchColumns = 8;
   static constexpr int64_t kWidest = 1 << 24;  // keeps the span of a tile within an int
 
   Tiles(int64_t count, std::initializer_list<Operand> operands) : count(count) {
@@ -61,7 +81,7 @@ struct Tiles {
       int64_t below = operand.axes[0].size;
       for (int i = 1; i < operand.axes.rank() && operand.axes[0].stride > 1; ++i) {
         const Axis axis = operand.axes[i];
-        const bool fills_tiles = below >= kColumns && below <= std::min(count / 32, kWidest);
+        const bool fills_tiles = below >= kWarpSize && below <= std::min(count / 32, kWidest);
         if (axis.stride == 1 && axis.size >= 4 && fills_tiles) width = int(below);
         below *= axis.size;
       }
@@ -69,17 +89,8 @@ struct Tiles {
   }
 
   int64_t count;
-  int width = 0;
+  int width = kWarpSize;
 };
-
-// Calls `body(T{})` with the element type of `dtype`, which is no wider than Real.
-template <class Real, class Body>
-__device__ __forceinline__ void with_element_type(Dtype dtype, Body body) {
-  if (dtype == Dtype::kFloat16) return body(__half{});
-  if (dtype == Dtype::kBFloat16) return body(__nv_bfloat16{});
-  if (dtype == Dtype::kFloat32) return body(float{});
-  body(Real{});
-}
 
 template <class Real, bool kInVectors, int kCount = kGroup<Real>>
 struct Group {
@@ -101,10 +112,7 @@ struct Group {
     if (source.indexer.slowest == 0) {
       for (int i = 0; i < kPlaces; ++i) offsets[i] = first * stride + i * (apart * stride);
     } else if (source.is_narrow) {
-      uint32_t narrow[kPlaces];
-      for (int i = 0; i < kPlaces; ++i) narrow[i] = uint32_t(first) + i * apart;
-      narrow_offsets(source.indexer, narrow);
-      for (int i = 0; i < kPlaces; ++i) offsets[i] = narrow[i];
+      narrow_offsets(source.indexer, uint32_t(first), apart, offsets);
     } else {
 #pragma unroll
       for (int i = 0; i < kPlaces; ++i) offsets[i] = wide_offset(source.indexer, first + i * apart);
@@ -167,39 +175,34 @@ struct Group {
   template <class Body>
   static __device__ __forceinline__ void for_each(const Tiles& tiles, const Source& x,
                                                   const Source& y, Body body) {
-    constexpr int64_t kTile = kThreads * kCount;
-    const int64_t count = tiles.count;
-    if (!kInVectors && tiles.width != 0) return for_each_in_patches(tiles, body);
-    const int64_t stride = gridDim.x * kTile, own = threadIdx.x * (kInVectors ? kCount : 1);
-#pragma unroll 1
-    for (int64_t tile = blockIdx.x * kTile; tile + own < count; tile += stride) {
-      x.prefetch(tile + stride + threadIdx.x * kCount, count);
-      y.prefetch(tile + stride + threadIdx.x * kCount, count);
-      body(Group{tile + own, int(min(count - tile - own, kTile))});
-    }
-  }
-
-  template <class Body>
-  static __device__ __forceinline__ void for_each_in_patches(const Tiles& tiles, Body body) {
-    const int own_row = threadIdx.x / Tiles::kPatchColumns % Tiles::kRows;
-    const int own_column =
-        threadIdx.x / (Tiles::kPatchColumns * Tiles::kRows) * Tiles::kPatchColumns +
-        threadIdx.x % Tiles::kPatchColumns;
-    const unsigned across = ceil_div(tiles.width, Tiles::kColumns);
-    const int apart = Tiles::kRows * tiles.width, band = kCount * apart;
+    const int width = kInVectors ? kWarpSize : tiles.width, band = kCount * kWarps * width;
+    const int thread = threadIdx.y * kWarpSize + threadIdx.x;
+    // Where an operand is transposed, a warp takes a patch of 4 rows and 8 columns.
+    const bool is_flat = width == kWarpSize;
+    const int row = is_flat ? threadIdx.y : thread / 8 % kWarps;
+    const int own_column = is_flat ? threadIdx.x : thread / (8 * kWarps) * 8 + thread % 8;
+    const unsigned across = ceil_div(width, kWarpSize);
 #pragma unroll 1
     for (unsigned tile = blockIdx.x;; tile += gridDim.x) {
-      const int column = tile % across * Tiles::kColumns + own_column;
-      const int64_t row = int64_t(tile / across) * band + own_row * tiles.width;
-      if (row >= tiles.count) return;
-      if (column < tiles.width)
-        body(Group{row + column, int(min(tiles.count - row - column, int64_t{band})), apart});
+      const unsigned down = is_flat ? tile : tile / across;
+      const int column = (tile - down * across) * kWarpSize + own_column;
+      const int64_t first =
+          int64_t(down) * band + (row * width + column) * (kInVectors ? kCount : 1);
+      if (first >= tiles.count) return;
+      const int64_t next = int64_t(tile + gridDim.x) * band + thread * kCount;
+      if (is_flat && next < tiles.count) x.prefetch(next), y.prefetch(next);
+      const int left = int(min(tiles.count - first, int64_t{band}));
+      if (kInVectors ? left >= kCount : is_flat) {
+        body(Group{first, left, kInVectors ? 1 : kThreads});
+      } else if (column < width) {
+        body(Group<Real, false>{first, left, kInVectors ? 1 : kWarps * width});
+      }
     }
   }
 
   int64_t first;
   int left;  // elements from `first` on, up to a tile
-  int apart = kInVectors ? 1 : kThreads;
+  int apart;
 };
 
 }  // namespace seqfuse::cuda::reduce

@@ -1,4 +1,4 @@
-// The reductions' kernels, one .cu file for each strategy.
+// The reductions' kernels.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -7,45 +7,32 @@
 
 namespace seqfuse::cuda::reduce {
 
-enum class TotalKind : uint8_t { kNarrow, kWide, kPower };
-
-constexpr size_t size_of(TotalKind kind) {
-  if (kind == TotalKind::kNarrow) return sizeof(NarrowTotal);
-  return kind == TotalKind::kWide ? sizeof(WideTotal) : sizeof(PowerTotal);
+// Calls `body(total)` with the kind of total that a kernel keeps for elements of `dtype`.
+template <class Body>
+void with_total(const Reduction& how, Dtype dtype, const Body& body) {
+  if (how.fold == Fold::kPowers) return body(PowerTotal{});
+  dtype == Dtype::kFloat64 ? body(WideTotal{}) : body(NarrowTotal{});
 }
 
 // Where a kernel's totals go: finished, into the result, or else into `totals` for a second pass.
 struct Sink {
   Reduction reduction;
   Result result;
-  void* totals = nullptr;  // (splits, totals_per_split)
-  int64_t totals_per_split = 0;
+  int64_t results = 1;
   Indexer placed = {};
+  void* totals = nullptr;  // (splits, results)
 };
 
-void reduce_rows(const AxisProblem& problem, const Plan& plan, const Sink& sink,
+void reduce_axes(const AxisProblem& problem, const Plan& plan, const Sink& sink,
                  cudaStream_t stream);
-void reduce_columns(const AxisProblem& problem, const Plan& plan, const Sink& sink,
-                    cudaStream_t stream);
-void reduce_bands(const AxisProblem& problem, const Plan& plan, const Sink& sink,
-                  cudaStream_t stream);
-void reduce_slabs(const AxisProblem& problem, const Plan& plan, const Sink& sink,
-                  cudaStream_t stream);
-void reduce_strided(const AxisProblem& problem, const Plan& plan, const Sink& sink,
-                    cudaStream_t stream);
-void reduce_thin(const AxisProblem& problem, const Plan& plan, const Sink& sink,
-                 cudaStream_t stream);
-
+void reduce_thin(const AxisProblem& problem, const Sink& sink, cudaStream_t stream);
 // The second pass, launched right after the kernel that filled `sink.totals`.
-void merge_totals(TotalKind kind, const Partition& partition, const Sink& sink,
-                  cudaStream_t stream);
+void merge_totals(Dtype dtype, const Partition& partition, Sink sink, cudaStream_t stream);
 
 // A block takes kElementwiseBytes of accumulators at a time, and leaves one total of x's kind.
 constexpr int kElementwiseBytes = kThreads * 32;
-void reduce_differences(const DifferenceProblem& problem, int blocks, const Sink& sink,
+void reduce_differences(const MapProblem& terms, const Partition& partition, const Sink& sink,
                         cudaStream_t stream);
-void sum_differences(const MapProblem& terms, const Partition& partition, const Sink& sink,
-                     cudaStream_t stream);
 void map(const MapProblem& problem, int blocks, cudaStream_t stream);
 
 // A list is cut into chunks, each of one tensor and for one warp.
@@ -76,6 +63,5 @@ struct ListTable {
 // A block leaves one WideTotal, or one PowerTotal.
 void reduce_list(const ListTable& table, const Sink& sink, cudaStream_t stream);
 void map_list(const ListTable& table, const ListMap& map, cudaStream_t stream);
-void clip_gapped(const Gapped& grad, const ListMap& map, cudaStream_t stream);
 
 }  // namespace seqfuse::cuda::reduce

@@ -14,51 +14,25 @@ namespace {
 
 cudaStream_t stream() { return c10::cuda::getCurrentCUDAStream(); }
 
-TotalKind total_kind(const Reduction& reduction, Dtype dtype) {
-  if (reduction.fold == Fold::kPowers) return TotalKind::kPower;
-  return dtype == Dtype::kFloat64 ? TotalKind::kWide : TotalKind::kNarrow;
-}
-
-// Runs `first_pass(sink)`, whose `blocks` blocks each leave a total of the one result.
+// Runs `first_pass(sink)` on elements of `dtype`, and then merges the totals of its splits.
 template <class FirstPass>
-void reduce_to_one(const Reduction& reduction, const Result& result, TotalKind kind, int blocks,
-                   const FirstPass& first_pass) {
-  if (blocks == 1) return first_pass(Sink{reduction, result});
+void in_passes(Sink sink, Dtype dtype, int64_t splits, const FirstPass& first_pass) {
+  if (splits == 1) return first_pass(sink);
   Workspace workspace;
-  const Sink sink{reduction, result, workspace.allocate(blocks * int64_t(size_of(kind))), 1};
+  with_total(sink.reduction, dtype, [&](auto total) {
+    sink.totals = workspace.allocate(splits * sink.results * int64_t{sizeof(total)});
+  });
   first_pass(sink);
-  merge_totals(kind, plan_merge({}, {{blocks, 1}}, device_limits()), sink, stream());
+  merge_totals(dtype, plan_merge(sink.results, splits, device_limits()), sink, stream());
 }
 
-// Runs `first_pass(sink)`, and the second pass if the plan has one.
-template <class FirstPass>
-void reduce_to_many(const AxisProblem& problem, const Plan& plan, TotalKind kind,
-                    const FirstPass& first_pass) {
-  Workspace workspace;
-  const int64_t bytes = plan.totals * plan.partition.splits * int64_t(size_of(kind));
-  void* totals = plan.totals > 0 ? workspace.allocate(bytes) : nullptr;
-  const Sink sink{problem.reduction, problem.result, totals, plan.totals, Indexer(problem.placed)};
-  first_pass(sink);
-  if (plan.totals > 0) merge_totals(kind, plan.merge, sink, stream());
+Sink sink_of(const AxisProblem& problem) {
+  return {problem.reduction, problem.result, problem.kept.count(), Indexer(problem.placed)};
 }
 
-int64_t elementwise_tiles(int64_t count, bool is_wide) {
-  return ceil_div(count * (is_wide ? 8 : 4), kElementwiseBytes);
-}
-
-int elementwise_blocks(int64_t tiles, int64_t most) {
-  return static_cast<int>(
-      grid_size(std::min(tiles, plan_overrides("reduce").value_or("blocks", most))));
-}
-
-// Memory is busiest if each block of a large map reads about 16 KB.
-int map_blocks(const MapProblem& problem) {
-  const int64_t tiles = elementwise_tiles(problem.count, problem.is_wide());
-  const int64_t elements =
-      problem.count + problem.y.axes.last_offset() + problem.g.axes.last_offset();
-  return elementwise_blocks(
-      tiles, std::max<int64_t>(device_limits().multiprocessors * 32,
-                               ceil_div(elements * seqfuse::size_of(problem.x.dtype), 16 * 1024)));
+int elementwise_blocks(const MapProblem& problem, int64_t most) {
+  const int64_t tiles = ceil_div(problem.count * (problem.is_wide() ? 8 : 4), kElementwiseBytes);
+  return static_cast<int>(grid_size(std::min(tiles, most)));
 }
 
 // A list as the kernels read it, cut into at most `most_blocks` blocks.
@@ -66,13 +40,12 @@ struct DeviceList {
   DeviceList(std::span<const Segment> list, int64_t most_blocks) {
     entries.reserve(list.size());
     for (const Segment& segment : list) {
-      table.chunks += ceil_div(segment.count * seqfuse::size_of(segment.dtype), kChunkBytes);
+      table.chunks += ceil_div(segment.count * size_of(segment.dtype), kChunkBytes);
       entries.push_back(
           {segment.input, segment.output, table.chunks, segment.count, segment.dtype});
     }
     table.size = static_cast<int>(list.size());
-    const int64_t blocks = plan_overrides("reduce").value_or("blocks", most_blocks);
-    table.chunks_per_block = round_up(ceil_div(table.chunks, blocks), kThreads / 32);
+    table.chunks_per_block = round_up(ceil_div(table.chunks, most_blocks), kThreads / 32);
     table.is_uploaded = list.size() > kMostInArguments;
     table.entries = entries.data();
     if (!table.is_uploaded) return;
@@ -91,40 +64,35 @@ struct Backend {
   static void reduce_axes(const AxisProblem& problem) {
     const Plan plan = make_plan(problem, device_limits(), plan_overrides("reduce"));
     report_plan("reduce", [&] { return describe(problem, plan); });
-    constexpr std::array kFirstPasses{reduce_rows,  reduce_columns, reduce_strided,
-                                      reduce_slabs, reduce_thin,    reduce_bands};
-    reduce_to_many(problem, plan, total_kind(problem.reduction, problem.dtype),
-                   [&](const Sink& sink) {
-                     kFirstPasses[static_cast<int>(plan.strategy)](problem, plan, sink, stream());
-                   });
+    in_passes(sink_of(problem), problem.dtype, plan.partition.splits,
+              [&](const Sink& sink) { reduce::reduce_axes(problem, plan, sink, stream()); });
   }
 
-  static bool sum_differences(const MapProblem& terms, const AxisProblem& layout) {
-    const Plan plan = plan_elementwise(layout, device_limits(), plan_overrides("reduce"));
-    reduce_to_many(
-        layout, plan, total_kind(layout.reduction, terms.x.dtype),
-        [&](const Sink& sink) { reduce::sum_differences(terms, plan.partition, sink, stream()); });
+  static bool reduce_differences(const MapProblem& terms, const AxisProblem& layout) {
+    const int blocks = elementwise_blocks(terms, int64_t{device_limits().multiprocessors} * 4);
+    const Partition partition = layout.reduction.fold == Fold::kSquares
+                                    ? Partition{.slots = {}, .steps = {}, .splits = blocks}
+                                    : plan_differences(layout, device_limits());
+    in_passes(sink_of(layout), terms.x.dtype, partition.splits, [&](const Sink& sink) {
+      reduce::reduce_differences(terms, partition, sink, stream());
+    });
     return true;
   }
 
-  static void reduce_differences(const DifferenceProblem& problem) {
-    const int blocks =
-        elementwise_blocks(elementwise_tiles(problem.count, problem.x.dtype == Dtype::kFloat64),
-                           int64_t{device_limits().multiprocessors} * 4);
-    reduce_to_one(
-        problem.reduction, problem.result, total_kind(problem.reduction, problem.x.dtype), blocks,
-        [&](const Sink& sink) { reduce::reduce_differences(problem, blocks, sink, stream()); });
-  }
-
   static void map(const MapProblem& problem) {
-    reduce::map(problem, map_blocks(problem), stream());
+    // Memory is busiest if each block of a large map reads about 16 KB.
+    const int64_t read =
+        problem.count + problem.y.axes.last_offset() + problem.g.axes.last_offset();
+    const int64_t most = std::max<int64_t>(device_limits().multiprocessors * 32,
+                                           ceil_div(read * size_of(problem.x.dtype), 16 * 1024));
+    reduce::map(problem, elementwise_blocks(problem, most), stream());
   }
 
-  static void reduce_list(std::span<const Segment> list, const Reduction& reduction,
+  static void reduce_list(std::span<const Segment> list, const Reduction& how,
                           const Result& result) {
     const DeviceList device(list, device_limits().multiprocessors * 4);
-    reduce_to_one(reduction, result, total_kind(reduction, Dtype::kFloat64), device.table.blocks(),
-                  [&](const Sink& sink) { reduce::reduce_list(device.table, sink, stream()); });
+    in_passes({how, result}, Dtype::kFloat64, device.table.blocks(),
+              [&](const Sink& sink) { reduce::reduce_list(device.table, sink, stream()); });
   }
 
   static void map_list(std::span<const Segment> list, const ListMap& map) {
@@ -132,12 +100,7 @@ struct Backend {
     reduce::map_list(device.table, map, stream());
   }
 
-  static void clip_gapped(const Gapped& grad, const ListMap& map) {
-    reduce::clip_gapped(grad, map, stream());
-  }
-
-  // For fewer, calling it is the cost.
-  static bool prefers_abs(int64_t count) { return count > 1024; }
+  static constexpr int64_t kFewestForAbs = 1025;  // for fewer, calling it is the cost
 };
 
 }  // namespace
