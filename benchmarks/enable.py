@@ -1,7 +1,8 @@
 """Stock modules with `seqfuse.enable()`, in eager time, forward plus backward.
 
 The peer is seqfuse's own module, but for loops over a cell and for calls that go to stock, where it
-is stock PyTorch. On the CPU, the named layers are cut to 32 steps of at most 16 sequences.
+is stock PyTorch. A layer's `gpu_speedup` compares GPU time. On the CPU, the named layers are cut to
+32 steps of at most 16 sequences.
 """
 
 import copy
@@ -16,7 +17,7 @@ from torch import nn
 import seqfuse
 from harness import DTYPES, Options, Report, Row, Step, argument_parser, parse_options
 from lstm_cpu import MOST_BATCH, QUICK_STEPS, draw_shape
-from recurrent_case import Case
+from recurrent_case import Case, training_step
 from recurrent_shapes import FIELDS, SHAPES, LayerShape
 
 LOOPS = [
@@ -37,6 +38,26 @@ def compare(options: Options, step: Step, peer: Step) -> tuple[float, float]:
     return statistics.median(times[0]), statistics.median(times[1])
 
 
+def layer_row(group: str, name: str, options: Options, own: Step, stock: Step) -> Row:
+    times, details = compare(options, stock, own), {}
+    if options.device.type == "cuda":
+        seqfuse.enable()
+        details["gpu_speedup"] = options.timer.graph_time(own) / options.timer.graph_time(stock)
+        seqfuse.disable()
+    return Row(group, name, *times, details)
+
+
+def autocast_steps(case: Case) -> Iterator[Step]:
+    for layer in case.ours, case.stock:
+        run = torch.autocast(case.x.device.type, torch.bfloat16)(partial(output_of, layer, case.x))
+        yield training_step(layer, case.x, run)
+
+
+def output_of(layer: nn.RNNBase, x: torch.Tensor) -> torch.Tensor:
+    output: torch.Tensor = layer(x)[0]
+    return output.float()
+
+
 def stock_and_converted(module: nn.Module, x: torch.Tensor, *rest: object) -> tuple[Step, Step]:
     upstream = torch.randn_like(module(x.requires_grad_(), *rest))
 
@@ -55,6 +76,9 @@ def other_modules(like: torch.Tensor) -> Iterator[tuple[str, tuple[Step, Step]]]
     lengths = torch.full((batch,), 400), torch.full((batch,), 60)
     scores = randn(400, batch, 128).float().log_softmax(2)
     yield "CTCLoss", stock_and_converted(nn.CTCLoss(), scores, targets, *lengths)
+    if like.is_cuda:
+        steps = stock_and_converted(nn.CTCLoss(), scores, targets.cpu(), *lengths)
+        yield "CTCLoss, host targets", steps
     conv = nn.Conv1d(512, 512, 31, padding=15, groups=512).to(like)
     yield "Conv1d", stock_and_converted(conv, randn(batch, 500, 512).transpose(1, 2))
     yield "MaxPool2d", stock_and_converted(nn.MaxPool2d(2), randn(batch, 32, 48, 400))
@@ -89,8 +113,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     for dtype in options.dtypes or ["fp16" if device.type == "cuda" else "fp32"]:
         for cell in ("lstm", "gru"):
             for name, shape in shapes.items():
-                own, stock = Case.of(cell, LayerShape(*shape), DTYPES[dtype], device).equal_steps()
-                report.add(Row(f"{dtype} {cell}, over ours", name, *compare(options, stock, own)))
+                steps = Case.of(cell, LayerShape(*shape), DTYPES[dtype], device).equal_steps()
+                report.add(layer_row(f"{dtype} {cell}, over ours", name, options, *steps))
             for shape in [] if is_custom else LOOPS:
                 loop = Case.of(cell, shape, DTYPES[dtype], device).stateful_steps(1)[2]
                 name = ",".join(map(str, shape[:4]))
@@ -98,6 +122,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         like = torch.empty(0, dtype=DTYPES[dtype], device=device)
         for name, steps in [] if is_custom else other_modules(like):
             report.add(Row(f"{dtype} others, over ours", name, *compare(options, *steps)))
+    for name, shape in shapes.items() if device.type == "cuda" else ():
+        case = Case.of("lstm", LayerShape(*shape), torch.float32, device)
+        report.add(layer_row("autocast lstm, over ours", name, options, *autocast_steps(case)))
     for name, call in {} if is_custom else declined_calls(device).items():
         ours, peer = (time / CALLS for time in compare(options, *[partial(repeat, call)] * 2))
         report.add(Row("goes to stock", name, ours, peer, {"extra_us": ours - peer}))

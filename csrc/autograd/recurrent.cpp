@@ -9,6 +9,7 @@
 
 #include "args/common.h"
 #include "autograd/composite.h"
+#include "autograd/edges.h"
 #include "autograd/recurrent_composite.h"
 #include "autograd/recurrent_step.h"
 
@@ -82,14 +83,9 @@ std::array<at::Tensor, 3> composite(at::TensorList operands, const Settings& set
       with_arguments(operands, settings, args::check_recurrent_shapes));
 }
 
-drivers::RecurrentNeeds find_needs(const AutogradContext& context, at::TensorList operands) {
-  drivers::RecurrentNeeds needs{};
-  size_t edge = 0;  // only the defined operands have one
-  for (size_t i = 0; i < operands.size(); ++i) {
-    if (!operands[i].defined() || !context.needs_input_grad(edge++)) continue;
-    needs[i == 0 ? 0 : (i < kFirstWeight ? 1 : 2)] = true;
-  }
-  return needs;
+drivers::RecurrentNeeds find_needs(c10::ArrayRef<bool> wanted) {
+  return {wanted[0], wanted[1] || wanted[2],
+          std::ranges::count(wanted.slice(kFirstWeight), true) > 0};
 }
 
 // Whether autograd is about to free the saved activations. Tracers always get the functional
@@ -157,7 +153,8 @@ class RecurrentLayer : public torch::autograd::Function<RecurrentLayer> {
                                        return variable_list{output, h_n, c_n};
                                      });
     } else if (std::ranges::any_of(upstream, &at::Tensor::defined)) {
-      const drivers::RecurrentNeeds needs = find_needs(*context, operands);
+      const auto wanted = wanted_gradients(*context, operands);
+      const drivers::RecurrentNeeds needs = find_needs(wanted);
       std::optional<args::CellPrecisionGuard> precision;
       if (settings.is_step) precision.emplace();
       // A last pass that failed, as for lack of memory, may have overwritten the activations.
@@ -178,8 +175,8 @@ class RecurrentLayer : public torch::autograd::Function<RecurrentLayer> {
       lower({&input, &h_0, &c_0}, settings);
       gradients = list_operands(input, h_0, c_0, weights);
       // The kernels give all weights' gradients or none. Anomaly mode would look at a frozen one's.
-      for (size_t i = 0, edge = 0; i < gradients.size(); ++i) {
-        if (operands[i].defined() && !context->needs_input_grad(edge++)) gradients[i].reset();
+      for (size_t i = 0; i < gradients.size(); ++i) {
+        if (!wanted[i]) gradients[i].reset();
       }
     }
     gradients.resize(operands.size() + 2);  // `settings` and `result` have none

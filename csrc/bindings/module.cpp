@@ -12,6 +12,7 @@
 #include "cpu/common/isa.h"
 #include "runtime/plan_hooks.h"
 #include "runtime/process_groups.h"
+#include "takeover/ctc.h"
 
 namespace {
 
@@ -39,6 +40,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("enable", &seqfuse::enable);
   module.def("disable", &seqfuse::disable);
   module.def("report", &seqfuse::report);
+  module.def("ctc_goes_to_cudnn", &seqfuse::takeover::ctc_goes_to_cudnn);
 
   seqfuse::bindings::bind_decoding(module);
   module.def("direct_call", &seqfuse::bindings::direct_call);

@@ -43,9 +43,11 @@ void copy_what_stock_frees(RecurrentCall& call, at::ScalarType compute_type) {
 }
 
 // On the CPU a vector's lanes are units, so many sequences of a few units leave most lanes empty.
+// On a GPU our cells save launches, which a large step no longer notices.
 bool is_slower(const RecurrentCall& call) {
+  if (call.input.is_cuda()) return call.form == Form::kStep && call.h.numel() >= 1 << 19;
   const int64_t sums = call.weights[1].size(0);
-  return call.input.is_cpu() && sums < 12 && call.h.size(-2) >= 64 * sums;
+  return sums < 12 && call.h.size(-2) >= 64 * sums;
 }
 
 // What layers and cells share. `compute` takes a Precision and gives the output, h_n and c_n.

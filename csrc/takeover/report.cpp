@@ -33,6 +33,8 @@ const char* reason_for(Route route) {
       return "the result would have other strides";
     case Route::kCudnn:
       return "cuDNN has rules of its own for these targets";
+    case Route::kNan:
+      return "the scores hold NaN or +inf";
     case Route::kSlower:
       return "as fast at this size";
     case Route::kArguments:

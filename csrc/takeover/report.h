@@ -21,6 +21,7 @@ enum class Route : uint8_t {
   kNotDepthwise,
   kStrides,
   kCudnn,
+  kNan,
   kSlower,
   kArguments,
   kMemory,

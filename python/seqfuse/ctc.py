@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from seqfuse import _portable_ops
+from seqfuse import _C, _portable_ops
 from seqfuse._lengths import Lengths, as_tensor
 from seqfuse._losses import integers, reduction_number
 from seqfuse._module import Module
@@ -50,24 +50,6 @@ class CTCAlignment(NamedTuple):
     confidences: Tensor  #: (N, S), a token's mean probability over its frames
 
 
-def _would_go_to_cudnn(
-    scores: Tensor, targets: Tensor, lengths: list[Tensor], are_tensors: bool, blank: int
-) -> bool:
-    """Whether `F.ctc_loss` would hand the call to cuDNN, which normalizes the scores. It has one
-    rule for lengths that are tensors, and then one for their values."""
-    if not (scores.is_cuda and targets.dtype == torch.int32 and targets.dim() == 1):
-        return False
-    frames, labels = (part.flatten() for part in lengths)
-    if torch.compiler.is_compiling() or frames.shape != labels.shape:
-        return False
-    if are_tensors and torch._use_cudnn_ctc_loss(scores, targets, frames, labels, blank):
-        return True
-    if not targets.is_cpu:
-        return False
-    values = frames.long().tolist(), labels.long().tolist()
-    return torch._use_cudnn_ctc_loss(scores, targets, *values, blank)
-
-
 def ctc_loss(
     log_probs: Tensor,
     targets: Tensor,
@@ -96,9 +78,9 @@ def ctc_loss(
             scores' exponential minus the posterior.
     """
     targets, *lengths = integers(log_probs, targets, input_lengths, target_lengths)
-    if stock_gradient and not normalize:
+    if stock_gradient and not normalize and log_probs.is_cuda and not torch.compiler.is_compiling():
         are_tensors = isinstance(input_lengths, Tensor) and isinstance(target_lengths, Tensor)
-        normalize = _would_go_to_cudnn(log_probs, targets, lengths, are_tensors, blank)
+        normalize = _C.ctc_goes_to_cudnn(log_probs, targets, *lengths, are_tensors, blank)
     loss: Tensor = _ctc_loss(
         log_probs,
         targets,

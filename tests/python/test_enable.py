@@ -114,6 +114,16 @@ def test_what_would_be_slower_goes_to_stock(module, slower, faster):
         assert places(calls) == {place}
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("batch", "place"), [(1024, "seqfuse"), (4096, "stock: as fast at this size")]
+)
+def test_a_large_step_on_a_gpu_goes_to_stock(batch, place):
+    with enabled(forced=False) as calls:
+        nn.GRUCell(8, 128).cuda()(torch.randn(batch, 8, device="cuda"))
+    assert places(calls) == {place}
+
+
 def test_it_reaches_subclasses_and_leaves_no_trace_in_a_pickle(model, x):
     assert assert_like_stock(lambda: model(x), [*model.parameters()]) == ALL_OURS
     assert b"seqfuse" not in pickle.dumps(model)

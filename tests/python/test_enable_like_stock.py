@@ -325,6 +325,14 @@ def test_a_label_that_is_the_blank_goes_to_stock(device):
     assert "label that is the blank" in min(places(calls))
 
 
+@pytest.mark.parametrize("frame", [0, 2, 4])
+def test_a_nan_spoils_the_loss_only_where_it_spoils_stock_s(frame):
+    scores, targets = torch.randn(5, 1, 4), torch.tensor([[1, 2, 3]])
+    scores[frame, 0, 2] = math.nan
+    assert F.ctc_loss(scores, targets, [5], [3]).isnan() == (frame == 2)
+    assert_like_stock(lambda: F.ctc_loss(scores, targets, [5], [3]))
+
+
 def draw_window(draw, dims, **most):
     return {
         name: draw(st.lists(st.integers(name != "padding", limit), min_size=1, max_size=dims))
