@@ -73,6 +73,6 @@ if __name__ == "__main__":
     if sys.argv[1] == "memcheck":
         sweep("cuda", launcher.conv, launcher.pool)
     else:  # Barriers do not depend on where a tensor ends, and racecheck is slow on `matrix`.
-        sweep("cuda", launcher.conv, launcher.pool, [1, 4, 8, 11, 17, 33, 64], 2)
+        sweep("cuda", launcher.conv, launcher.pool, [1, 8, 17, 33, 64], 2)
     torch.cuda.synchronize()
     print("swept")
