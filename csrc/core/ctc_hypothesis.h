@@ -1,8 +1,9 @@
 // One frame of the decoder: prefix beam search, ranked with a scorer, with each prefix's best path.
 //
 // The next beam is the best `width` of the prefixes themselves and their extensions by the frame's
-// best tokens. Nothing depends on the order of the slots, so each backend finds that set its own
-// way.
+// best tokens. With a model, all but the best quarter must also reach a floor, and now and then be
+// the best of their future. Nothing depends on the order of the slots, so each backend finds that
+// set its own way.
 #pragma once
 
 #include <cmath>
@@ -48,7 +49,7 @@ struct CtcTrack {
 };
 
 // Hashes break ties.
-struct CtcStanding {
+struct alignas(16) CtcStanding {
   double rank;
   uint64_t hash;
 
@@ -59,6 +60,16 @@ struct CtcStanding {
 
 // The rank of the best prefix that a lexicon lets end, which so stays in the beam.
 constexpr double kCtcReserved = std::numeric_limits<double>::infinity();
+
+// The best so many prefixes are never pruned.
+SEQFUSE_INLINE int ctc_sure_slots(int width) { return (width + 3) / 4; }
+
+// With a model, a frame's floor lies this far below the best rank before it.
+SEQFUSE_INLINE double ctc_margin(const CtcScorer& scorer, int width) {
+  constexpr double kLeast = 10, kOfSlot = 0.3;
+  if (scorer.unit == CtcScorer::Unit::kNone) return -kImpossible;
+  return kOfSlot * width > kLeast ? kOfSlot * width : kLeast;
+}
 
 // Of a normalized weight, within 1e-7.
 template <class Real>
@@ -111,27 +122,24 @@ struct CtcDecoderBeam {
     return next;
   }
 
-  // Old alternatives never resolve, and would fill the beam. So now and then, a full beam drops
-  // from its worse half each prefix that has the same future as a better one.
-  SEQFUSE_INLINE bool is_thinned(int frame, int size, int width) const {
-    constexpr int kPeriod = 8;
-    return frame % kPeriod == kPeriod - 1 && size == width && scorer.unit != CtcScorer::Unit::kNone;
+  SEQFUSE_INLINE double rank(int slot) const {
+    return tracks[slot].acoustic + contexts[slot].open.expected();
   }
 
-  SEQFUSE_INLINE bool is_redundant(int slot, int size) const {
-    const CtcTextState own = contexts[slot].open;
-    const double rank = tracks[slot].acoustic + own.expected();
-    const int last = beam.prefixes[slot].last;
-    int better = 0, alike = 0;
-    for (int i = 0; i < size; ++i) {
-      const CtcTextState& other = contexts[i].open;
-      const int beats = tracks[i].acoustic + other.expected() > rank;
-      better += beats;
-      if (other.lm == own.lm && other.word == own.word && other.phrase == own.phrase &&
-          beam.prefixes[i].last == last)
-        alike += beats;
-    }
-    return alike > 0 && 2 * better >= size;
+  // Old alternatives never resolve, and would fill the beam. So on some frames, a kept prefix that
+  // is not among the sure ones is dropped if a better kept one has the same future.
+  SEQFUSE_INLINE bool is_thinned(int frame, int size, int width) const {
+    constexpr int kPeriod = 4;
+    return frame % kPeriod == kPeriod - 1 && size > ctc_sure_slots(width) &&
+           scorer.unit != CtcScorer::Unit::kNone;
+  }
+
+  // A hash of all that further frames depend on. It is a float64, to be compared beside ranks.
+  SEQFUSE_INLINE double future(int slot) const {
+    const CtcTextState& state = contexts[slot].open;
+    const uint64_t hash =
+        ctc_extend_hash(pair_hash(state.lm, state.word), beam.prefixes[slot].last);
+    return double(int64_t(hash >> 12) + state.phrase);
   }
 
   // The rank of weighed(slot, choice) is no higher, and this costs no look-up.
@@ -140,7 +148,11 @@ struct CtcDecoderBeam {
            with_rounding(tracks[slot].acoustic);
   }
 
-  static SEQFUSE_INLINE double with_rounding(double acoustic) { return acoustic + 1e-3; }
+  // No ceiling of the slot is higher, before its emission.
+  SEQFUSE_INLINE double reach(int slot) const {
+    const double open = contexts[slot].open_ceiling, closed = contexts[slot].closed_ceiling;
+    return with_rounding(tracks[slot].acoustic) + (open > closed ? open : closed);
+  }
 
   // Its rank is kImpossible if the beam holds it already, and may be if it is below `least`.
   SEQFUSE_INLINE CtcExtension weighed(int slot, int choice, double least) const {
@@ -164,6 +176,8 @@ struct CtcDecoderBeam {
   }
 
  private:
+  static SEQFUSE_INLINE double with_rounding(double acoustic) { return acoustic + 1e-3; }
+
   SEQFUSE_INLINE CtcPath leading_to(int slot, int token) const {
     return token == beam.prefixes[slot].last ? tracks[slot].blank : tracks[slot].best();
   }

@@ -56,6 +56,7 @@ struct CtcContext {
   double outside_ceiling;  // of the labels that are not `onward`
   uint64_t onward;
 
+  SEQFUSE_INLINE bool is_onward(int token) const { return (onward >> (token & 63) & 1) != 0; }
   SEQFUSE_INLINE bool can_end() const { return closed.score > kImpossible; }
 };
 
@@ -79,8 +80,7 @@ struct CtcScorer {
   SEQFUSE_INLINE CtcTextState start() const { return {0, start_state, 0, CtcWordNode::kRoot, 0}; }
 
   SEQFUSE_INLINE double ceiling(const CtcContext& context, int token) const {
-    const bool is_onward = (context.onward >> (token & 63) & 1) != 0;
-    const double within = is_onward ? context.open_ceiling : context.outside_ceiling;
+    const double within = context.is_onward(token) ? context.open_ceiling : context.outside_ceiling;
     return labels[token].ends_word ? context.closed_ceiling : within;
   }
 
@@ -89,7 +89,8 @@ struct CtcScorer {
     const CtcLabel label = labels[token];
     CtcTextState state = label.ends_word ? context.closed : context.open;
     if (label.spells && state.word != CtcWordNode::kOutside) {
-      const uint32_t child = word_edges.child(state.word, token);
+      const bool may_go_on = label.ends_word || context.is_onward(token);
+      const uint32_t child = may_go_on ? word_edges.child(state.word, token) : CtcWordNode::kRoot;
       state.word = child == CtcWordNode::kRoot ? CtcWordNode::kOutside : child;
       state.look_ahead = words[state.word].look_ahead;
     }

@@ -28,6 +28,9 @@ struct CTCStream::Data {
 
   std::shared_ptr<const CTCDecoder::Data> decoder;
   cpu::decoding::BatchSearch search;
+  std::optional<at::Device> device;  // of the first chunk
+  std::unique_ptr<CudaSearch> on_gpu;
+  int64_t frames = 0;
   std::mutex mutex;
 };
 
@@ -66,28 +69,35 @@ CTCStream::~CTCStream() = default;
 void CTCStream::feed(const at::Tensor& log_probs, const std::optional<at::Tensor>& input_lengths) {
   const at::NoGradGuard no_grad;
   const cpu::decoding::ScorerTables& tables = data_->decoder->tables;
-  const int64_t batch = data_->search.batch();
+  const int64_t batch = std::ssize(data_->search.states());
   TORCH_CHECK(
       log_probs.dim() != 3 || (log_probs.size(1) == batch && log_probs.size(2) == tables.classes()),
       kDecoder, ": log_probs has shape ", log_probs.sizes(), ", but needs (T, ", batch, ", ",
       tables.classes(), "), with a class for each label");
   args::CtcCall call =
       args::check_ctc_scores(kDecoder, log_probs, input_lengths, tables.blank(), true);
-  if (call.input_lengths.defined()) call.input_lengths = call.input_lengths.cpu();
-  const bool is_on_gpu = log_probs.is_cuda() && cuda_decoder() != nullptr;
-  call.scores = (is_on_gpu ? log_probs : log_probs.cpu()).resolve_neg();
+  const std::lock_guard lock(data_->mutex);
+  constexpr int64_t kMostFrames = 1 << 30;  // they are numbered in int
+  TORCH_CHECK_VALUE(log_probs.size(0) <= kMostFrames - data_->frames, kDecoder,
+                    ": a stream takes at most ", kMostFrames, " frames");
+  if (!data_->device) {
+    if (log_probs.is_cuda() && cuda_decoder() != nullptr)
+      data_->on_gpu = cuda_decoder()(log_probs.get_device(), data_->search.settings(), batch);
+    data_->device = data_->on_gpu ? log_probs.device() : at::kCPU;
+  }
+  call.scores = log_probs.to(*data_->device).resolve_neg();
+  if (call.input_lengths.defined() && !call.input_lengths.is_cpu())
+    call.input_lengths = call.input_lengths.to(*data_->device);
   CtcScores scores{};
   const args::CtcViews views(call, scores);
-  const std::lock_guard lock(data_->mutex);
-  data_->search.feed(scores, [&](const CtcDecodeProblem& problem) {
-    is_on_gpu ? cuda_decoder()(log_probs.get_device(), problem)
-              : cpu::decoding::search_on_cpu(problem);
-  });
+  data_->on_gpu ? data_->on_gpu->feed(scores, views) : data_->search.feed(scores);
+  data_->frames += scores.steps;
 }
 
 CTCResults CTCStream::results(int64_t nbest) const {
   args::check_ctc_beam(kDecoder, data_->decoder->width, nbest);
   const std::lock_guard lock(data_->mutex);
+  if (data_->on_gpu) data_->on_gpu->read(data_->search.states());
   return data_->search.results(nbest);
 }
 

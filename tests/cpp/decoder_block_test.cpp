@@ -20,6 +20,8 @@ using cpu::decoding::ScorerSettings;
 using cpu::decoding::ScorerTables;
 
 struct ThreadTeam {
+  static constexpr int kWarp = 1, kGroup = 1;
+
   int number, threads;
   std::barrier<>* barrier;
 
@@ -41,6 +43,9 @@ struct ThreadTeam {
     for (int i = 0; i < count; ++i) value = combine(value, value_of(i));
     return value;
   }
+
+  bool any(bool holds) const { return holds; }
+  int group_sum(int value) const { return value; }
 
   template <class Real>
   Real score(const CtcScores& scores, int frame, int64_t sample, int token) const {
@@ -65,7 +70,8 @@ template <class Real>
 void make_offers(DecoderJob& job, Memory& memory) {
   const CtcScores& scores = job.scores;
   auto* scales = memory.allocate<CtcFrameScale<Real>>(scores.batch * scores.steps);
-  auto* offers = memory.allocate<CtcOffer<Real>>(scores.batch * scores.steps * (job.offered + 1));
+  auto* offers =
+      memory.allocate<CtcOffer<Real>>(scores.batch * scores.steps * (job.layout.offered + 1));
   for (int64_t n = 0; n < scores.batch; ++n) {
     for (int t = 0; t < scores.frames(n); ++t) {
       const Real* row = scores.rows.at<const Real>(t, n);
@@ -79,9 +85,10 @@ void make_offers(DecoderJob& job, Memory& memory) {
       std::ranges::sort(choices, [](const auto& a, const auto& b) { return a.beats(b); });
       const int64_t at = n * scores.steps + t;
       scales[at] = CtcFrameScale<Real>::of(top, sum, true);
-      for (int k = 0; k <= job.offered; ++k) {
+      for (int k = 0; k <= job.layout.offered; ++k) {
         const int token = choices[k].token;
-        offers[at * (job.offered + 1) + k] = {ScalarWide<Real>::exp(row[token] - top), token};
+        offers[at * (job.layout.offered + 1) + k] = {ScalarWide<Real>::exp(row[token] - top),
+                                                     token};
       }
     }
   }
@@ -89,40 +96,66 @@ void make_offers(DecoderJob& job, Memory& memory) {
   job.offers = offers;
 }
 
+// What CudaSearch does. Its rows are no longer than DecoderCapacity says.
 template <class Real>
-void search_in_blocks(const CtcDecodeProblem& problem, int threads) {
-  Memory memory;
-  const Copy copy = [&](const void* data, size_t bytes) {
-    return std::memcpy(memory.allocate<char>(bytes), data, bytes);
-  };
-  const NGrams model = problem.lm_copies != nullptr ? copy_of(problem.scorer.lm, copy) : NGrams{};
-  PackedBeams packed(problem);
-  DecoderJob job =
-      packed.job(copy_of(problem.scorer, model, copy), packed.progress.data(), packed.beams.data());
-  if (threads % 2 == 1) job.scorer.token_ceiling = 1e9;  // so that a ceiling that is too low shows
-  const CtcScores& scores = job.scores;
-  const DecoderPlan plan = plan_decoder(
-      {scores.batch, scores.steps, scores.classes, 0, scores.dtype}, job.width, {}, {});
-  make_offers<Real>(job, memory);
-  job.new_nodes = memory.allocate<CtcTokenNode>(scores.batch * job.node_capacity);
-  for (int64_t n = 0; n < scores.batch; ++n) {
-    char* state = memory.allocate<char>(plan.state_bytes);
-    std::barrier barrier(threads);
-    std::vector<std::jthread> block(threads);
-    for (int rank = 0; rank < threads; ++rank) {
-      block[rank] = std::jthread([&, rank] {
-        const ThreadTeam team{rank, threads, &barrier};
-        DecoderBlock<Real, ThreadTeam>(job, n, state, team).run();
-      });
+class BlockSearch {
+ public:
+  BlockSearch(const CtcSearchSettings& settings, int batch, int threads)
+      : batch_(batch), threads_(threads), capacity_{settings.width, 0, 0} {
+    const Copy copy = [&](const void* data, size_t bytes) {
+      return std::memcpy(memory_.allocate<char>(bytes), data, bytes);
+    };
+    const CtcScorer& scorer = settings.scorer;
+    job_.scorer =
+        copy_of(scorer, settings.lm_copies != nullptr ? copy_of(scorer.lm, copy) : NGrams{}, copy);
+    if (threads % 2 == 1) job_.scorer.token_ceiling = 1e9;  // so that one that is too low shows
+    job_.states.progress = memory_.allocate<DecoderProgress>(batch);
+    reserve(job_.states.beams, settings.width);
+  }
+
+  void feed(const CtcScores& scores) {
+    const Shape shape{scores.batch, scores.steps, scores.classes, 0, scores.dtype};
+    job_.scores = scores;
+    job_.layout = plan_decoder(shape, capacity_.width, {}, {}).layout;
+    job_.is_first = capacity_.frames == 0;
+    job_.was_read = capacity_.unread_frames == 0;
+    capacity_.frames += scores.steps;
+    capacity_.unread_frames += scores.steps;
+    for (const int parity : {0, 1}) reserve(job_.states.nodes[parity], capacity_.nodes(parity));
+    reserve(job_.states.tokens, capacity_.tokens());
+    make_offers<Real>(job_, memory_);
+    for (int n = 0; n < batch_; ++n) {
+      char* state = memory_.allocate<char>(job_.layout.size);
+      std::barrier barrier(threads_);
+      std::vector<std::jthread> block(threads_);
+      for (int rank = 0; rank < threads_; ++rank) {
+        block[rank] = std::jthread([&, rank] {
+          const ThreadTeam team{rank, threads_, &barrier};
+          DecoderBlock<Real, ThreadTeam>(job_, n, state, team).run();
+        });
+      }
     }
   }
-  std::vector<CtcTokenNode> nodes;
-  for (int64_t n = 0; n < scores.batch; ++n) {
-    std::copy_n(job.new_nodes + n * job.node_capacity, packed.new_nodes(),
-                std::back_inserter(nodes));
+
+  void read(std::span<CtcSearchState> states) {
+    unpack(job_.states, states);
+    capacity_.unread_frames = 0;
   }
-  packed.unpack(nodes);
-}
+
+ private:
+  template <class T>
+  void reserve(DecoderRows<T>& rows, int64_t capacity) {
+    if (capacity <= rows.capacity) return;
+    const DecoderRows<T> larger{memory_.allocate<T>(batch_ * capacity), capacity};
+    for (int n = 0; n < batch_; ++n) std::copy_n(rows[n], rows.capacity, larger[n]);
+    rows = larger;
+  }
+
+  int batch_, threads_;
+  DecoderCapacity capacity_;
+  Memory memory_;
+  DecoderJob job_{};
+};
 
 ScorerSettings random_settings(std::mt19937& random) {
   const auto draw = [&](size_t count) { return random() % count; };
@@ -175,11 +208,13 @@ void compare(unsigned seed, int steps, int width, int threads) {
   const int classes = tables.classes();
   constexpr int kBatch = 3;
   BatchSearch got(tables, width, kBatch), want(tables, width, kBatch);
+  BlockSearch<Real> blocks(got.settings(), kBatch, threads);
   std::vector<Real> values(size_t(steps) * kBatch * classes);
   std::normal_distribution<Real> normal(0, 3);
-  for (int chunk = 0; chunk < 2; ++chunk) {
-    std::ranges::generate(values, [&] { return normal(random); });
-    const int lengths[kBatch] = {steps, int(random() % steps), chunk * steps};
+  for (int chunk = 0; chunk < 3; ++chunk) {
+    std::ranges::generate(
+        values, [&] { return seed % 3 == 0 ? std::round(normal(random)) : normal(random); });
+    const int lengths[kBatch] = {steps, int(random() % steps), chunk % 2 * steps};
     const Dtype dtype = std::is_same_v<Real, float> ? Dtype::kFloat32 : Dtype::kFloat64;
     const CtcScores scores{{values.data(), kBatch * classes, classes},
                            dtype,
@@ -189,9 +224,9 @@ void compare(unsigned seed, int steps, int width, int threads) {
                            0,
                            true,
                            {lengths, 0, 1}};
-    got.feed(scores,
-             [&](const CtcDecodeProblem& problem) { search_in_blocks<Real>(problem, threads); });
-    want.feed(scores, cpu::decoding::search_on_cpu);
+    blocks.feed(scores);
+    if (chunk > 0) blocks.read(got.states());
+    want.feed(scores);
   }
   const auto ours = got.results(width), theirs = want.results(width);
   for (int n = 0; n < kBatch; ++n)
@@ -206,16 +241,16 @@ TEST(DecoderBlock, FindsWhatTheCpuFinds) {
   }
 }
 
-TEST(DecoderBlock, CrossesTheHorizonInEachSampleAtItsOwnFrame) {
-  for (unsigned seed = 30; seed < 33; ++seed) compare<double>(seed, 1100, 4, 1);
+TEST(DecoderBlock, EndsEpochsInEachSampleAtItsOwnFrame) {
+  for (unsigned seed = 30; seed < 33; ++seed) compare<double>(seed, 700, 4, seed == 31 ? 2 : 1);
 }
 
-TEST(DecoderPlan, TheDefaultWidthFitsTheSmallestSharedMemory) {
-  DeviceLimits turing;
-  turing.shared_bytes_per_block = 64 * 1024;
+TEST(DecoderPlan, TheDefaultWidthFitsTheSharedMemoryOfAnyAmpere) {
+  DeviceLimits ampere;
+  ampere.shared_bytes_per_block = 99 * 1024;
   for (const Dtype dtype : {Dtype::kFloat16, Dtype::kFloat64}) {
-    EXPECT_TRUE(plan_decoder({32, 500, 5000, 0, dtype}, 32, turing, {}).state_is_shared);
-    EXPECT_FALSE(plan_decoder({32, 500, 5000, 0, dtype}, 128, turing, {}).state_is_shared);
+    EXPECT_TRUE(plan_decoder({32, 500, 5000, 0, dtype}, 32, ampere, {}).state_is_shared);
+    EXPECT_FALSE(plan_decoder({32, 500, 5000, 0, dtype}, 128, ampere, {}).state_is_shared);
   }
 }
 

@@ -124,7 +124,7 @@ def test_a_narrow_beam_leaves_no_look_ahead_in_its_scores(device, decoder_for, s
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("seed", range(30))
-@pytest.mark.parametrize(("strategy", "warps"), [("", 8), ("global", 8), ("", 1)])
+@pytest.mark.parametrize(("strategy", "warps"), [("", 16), ("global", 8), ("", 1)])
 def test_the_devices_agree(decoder_for, seed, strategy, warps):
     random = Random(seed)
     objective, width = random_objective(random), random.choice([1, 5, 32, 200])
@@ -153,6 +153,39 @@ def test_chunks_give_the_result_of_one_call(device, decoder_for, seed):
             done[n] += length
         stream.feed(chunk, torch.tensor(lengths, device=device))
         assert stream.results(nbest=4) == decoder(scores, done, nbest=4)
+
+
+@pytest.mark.cuda
+def test_only_the_results_wait_for_the_gpu():
+    decoder = CTCDecoder(LETTERS, lm=NGramModel.estimate([["ab", "a"]], 2))
+    scores, lengths = torch.randn(1100, 2, 4).cuda(), torch.tensor([1100, 700]).cuda()
+    searches, busy = [decoder.stream(2), decoder.stream(2)], torch.cuda.Event()
+    for search in searches:  # the first loads the kernels and copies the model
+        torch.cuda._sleep(10**9 if search is searches[1] else 0)
+        busy.record()
+        for frames in lengths, [1100, 700], None:
+            search.feed(scores, frames)
+    assert not busy.query()
+    assert searches[1].results(nbest=3) == searches[0].results(nbest=3)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("first", ["cpu", "cuda"])
+def test_chunks_may_come_from_any_device_stream_and_mode(first):
+    decoder = CTCDecoder(LETTERS, lm=NGramModel.estimate([["ab", "a"]], 2))
+    scores, search = torch.randn(120, 2, 4, device="cuda"), decoder.stream(2)
+    with torch.inference_mode():
+        search.feed(scores[:30].to(first))
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        chunk = torch.zeros_like(scores[30:60])
+        torch.cuda._sleep(10**7)
+        search.feed(chunk.copy_(scores[30:60]))
+        chunk.zero_()
+    search.feed(scores[60:90].cpu(), torch.tensor([30, 30]).cuda())
+    search.feed(scores[90:])
+    assert search.results(nbest=3) == decoder(scores.to(first), nbest=3)
 
 
 @pytest.mark.parametrize("lm_unit", ["word", "token"])
@@ -190,6 +223,13 @@ def test_a_hot_phrase_survives_a_narrow_beam(device):
     assert CTCDecoder(LETTERS, beam_width=4)(scores)[0][0].text == "aba ba b"
     [[got]] = CTCDecoder(LETTERS, hot_words=["ab  bab"], beam_width=8)(scores)
     assert (got.text, got.score - got.acoustic_score) == ("ab bab", pytest.approx(10))
+
+
+def test_a_heavy_model_does_not_prefer_silence(device):
+    text = "ab ba aa bb"
+    lm = NGramModel.estimate([text.split()] * 99, 2)
+    decoder = CTCDecoder(LETTERS, lm=lm, lm_weight=20, beam_width=8)
+    assert decoder(spoken(LETTERS, "ab ba a_a b_b", 14).to(device))[0][0].text == text
 
 
 def test_a_lexicon_leaves_a_result_in_the_middle_of_a_word(device):

@@ -44,6 +44,10 @@ NGramTables::NGramTables(Vocabulary vocabulary, std::span<const NGramWeights> un
       first_{0, 1, 1 + vocabulary_.size()},
       orphans_(counts_.size() + 1) {
   counts_[0] = vocabulary_.size();
+  // As a model of 1-grams is written. With a second order, the decoder would prune it otherwise.
+  const auto backs_off = [](const NGramWeights& own) { return own.backoff != 0; };
+  if (counts_.size() == 2 && counts_[1] == 0 && std::ranges::none_of(unigrams, backs_off))
+    counts_.pop_back();
   if (std::reduce(counts_.begin(), counts_.end()) > kMostNGrams) {
     throw std::length_error("NGramModel: a model can have at most 3 billion n-grams");
   }

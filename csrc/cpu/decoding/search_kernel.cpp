@@ -45,25 +45,56 @@ class Tournament {
   std::vector<int> losers_;  // a binary tree whose leaves are the slots
 };
 
+void end_epoch(CtcSearchState& state) {
+  const CtcCommit commit({state.nodes[0].data(), state.nodes[1].data(), state.frames - 1},
+                         state.beam.data(), int(state.beam.size()));
+  const size_t before = state.tokens.size();
+  state.tokens.resize(before + kCtcEpoch);
+  state.tokens.resize(before + commit.write_tokens(&state.tokens[before]));
+  for (CtcHypothesis& own : state.beam) commit.apply(own);
+  state.excess -= commit.shift();
+  state.nodes[CtcEpochs<>::parity_of(state.frames)].clear();
+}
+
 template <class Real>
 class Search {
  public:
-  explicit Search(const CtcDecodeProblem& problem)
-      : problem_(problem),
-        scores_(problem.scores),
-        offered_(ctc_decoder_tokens(problem.width, scores_.classes)),
+  Search(const CtcSearchSettings& settings, const CtcScores& scores)
+      : scorer_(settings.scorer),
+        scores_(scores),
+        width_(settings.width),
+        offered_(ctc_decoder_tokens(width_, scores_.classes)),
         row_(scores_.classes),
         offers_(offered_ + 1),
         emissions_(offered_ + 1),
         others_(2 * offered_ + kLanes<Real>),
         other_scores_(others_.size()),
-        reaches_(problem.width),
-        sources_(problem.width),
-        tournament_(problem.width) {}
+        reaches_(width_),
+        sources_(width_),
+        tournament_(width_) {}
 
-  void run(int64_t sample) {
-    CtcSearchState& state = problem_.states[sample];
-    const auto [first, count] = problem_.ranges[sample];
+  void run(int64_t sample, CtcSearchState& state) {
+    for (int first = 0, count = 0; first < scores_.frames(sample); first += count) {
+      count = std::min(scores_.frames(sample) - first, kCtcEpoch - state.frames % kCtcEpoch);
+      take_frames(sample, first, count, state);
+      if (state.frames % kCtcEpoch == 0) end_epoch(state);
+    }
+  }
+
+ private:
+  using Beam = CtcDecoderBeam<Real>;
+  static constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
+  static constexpr Real kLargest = std::numeric_limits<Real>::max();
+  static constexpr int kItself = -1, kNobody = -2;
+
+  // What a slot of the next beam holds.
+  struct Source {
+    int parent;  // or kItself, or kNobody
+    int choice;
+    CtcTextState state;
+  };
+
+  void take_frames(int64_t sample, int first, int count, CtcSearchState& state) {
     prefixes_.clear();
     tracks_.clear();
     contexts_.clear();
@@ -77,7 +108,7 @@ class Search {
       const CtcFrameScale<Real> scale = ctc::summarize(row_.data(), scores_.classes).scale(true);
       state.excess += scale.excess;
       shift_ = scale.shift;
-      const Beam beam{problem_.scorer,
+      const Beam beam{scorer_,
                       {prefixes_.data(), ctc::index_prefixes(prefixes_, index_), offers_.data()},
                       tracks_.data(),
                       contexts_.data(),
@@ -92,20 +123,6 @@ class Search {
           {{ctc_convert<double>(prefixes_[slot]), tracks_[slot]}, contexts_[slot]});
     }
   }
-
- private:
-  using Beam = CtcDecoderBeam<Real>;
-  static constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
-
-  static constexpr Real kLargest = std::numeric_limits<Real>::max();
-  static constexpr int kItself = -1;
-
-  // What a slot of the next beam holds.
-  struct Source {
-    int parent;  // or kItself
-    int choice;
-    CtcTextState state;
-  };
 
   Real emission(int token) const { return ctc_emission(row_[token], shift_); }
 
@@ -123,25 +140,65 @@ class Search {
 
   void keep_prefixes(const Beam& beam, int frame) {
     offer(0, scores_.blank);
-    next_prefixes_.resize(problem_.width);
-    next_tracks_.resize(problem_.width);
-    const bool is_thinned = beam.is_thinned(frame, size(), problem_.width);
+    next_prefixes_.resize(width_);
+    next_tracks_.resize(width_);
+    double best = kImpossible;
     reach_ = kImpossible;
     for (int slot = 0; slot < size(); ++slot) {
       const CtcContext& context = contexts_[slot];
-      reaches_[slot] = Beam::with_rounding(tracks_[slot].acoustic) +
-                       std::max(context.open_ceiling, context.closed_ceiling);
+      reaches_[slot] = beam.reach(slot);
       reach_ = std::max(reach_, reaches_[slot]);
+      best = std::max(best, beam.rank(slot));
       const CtcCandidate<Real> kept = beam.kept(slot, emission(prefixes_[slot].last));
       put(slot, kept);
       tournament_[slot] = kept.standing(context);
-      if (is_thinned && beam.is_redundant(slot, size())) tournament_[slot].rank = kImpossible;
       sources_[slot].parent = kItself;
     }
-    for (int slot = size(); slot < problem_.width; ++slot) tournament_[slot] = {kImpossible, 0};
-    if (problem_.scorer.has_lexicon) reserve_an_ending();
-    tournament_.play_all();
+    if (beam.is_thinned(frame, size(), width_)) thin(beam);
+    if (scorer_.has_lexicon) reserve_an_ending();
+    hold_floor(best - ctc_margin(scorer_, width_));
     update_threshold();
+  }
+
+  void thin(const Beam& beam) {
+    ranks_.assign(size() + kLanes<double>, kImpossible);
+    futures_.resize(ranks_.size());
+    for (int slot = 0; slot < size(); ++slot) {
+      ranks_[slot] = tournament_[slot].rank;
+      futures_[slot] = beam.future(slot);
+    }
+    for (int slot = 0; slot < size(); ++slot) {
+      Vec<double> better{}, alike{};
+      for (int base = 0; base < size(); base += kLanes<double>) {
+        const Vec<double> beats =
+            select(load(&ranks_[base]) > ranks_[slot], splat(1.0), Vec<double>{});
+        better += beats;
+        alike = select(load(&futures_[base]) == futures_[slot], alike + beats, alike);
+      }
+      if (any_lane(alike > 0.0) && sum_lanes(better) >= ctc_sure_slots(width_))
+        tournament_[slot].rank = kImpossible;
+    }
+  }
+
+  // A stand-in for each slot that is not sure competes at the floor. Those that stay are left
+  // empty.
+  void hold_floor(double floor) {
+    const CtcStanding stand_in{floor, UINT64_MAX};
+    int left = width_ - ctc_sure_slots(width_);
+    for (int slot = size(); slot < width_; ++slot) {
+      tournament_[slot] = left-- > 0 ? stand_in : CtcStanding{kImpossible, 0};
+      sources_[slot].parent = kNobody;
+    }
+    tournament_.play_all();
+    for (; left > 0 && tournament_[tournament_.weakest()].rank < floor; --left)
+      displace_weakest(stand_in, {kNobody, 0, {}});
+  }
+
+  void displace_weakest(const CtcStanding& standing, const Source& source) {
+    const int weakest = tournament_.weakest();
+    tournament_[weakest] = standing;
+    sources_[weakest] = source;
+    tournament_.replay(weakest);
   }
 
   void reserve_an_ending() {
@@ -233,27 +290,26 @@ class Search {
   void try_extension(const Beam& beam, int slot, int choice) {
     if (beam.ceiling(slot, choice) < threshold_) return;
     const CtcExtension extension = beam.weighed(slot, choice, threshold_);
-    const int weakest = tournament_.weakest();
-    if (extension.standing.rank < threshold_ || !extension.standing.beats(tournament_[weakest]))
+    if (extension.standing.rank < threshold_ ||
+        !extension.standing.beats(tournament_[tournament_.weakest()]))
       return;
-    tournament_[weakest] = extension.standing;
-    sources_[weakest] = {slot, choice, extension.state};
-    tournament_.replay(weakest);
+    displace_weakest(extension.standing, {slot, choice, extension.state});
     update_threshold();
   }
 
   void fill_slots(const Beam& beam, CtcSearchState& state) {
     const auto append = [&](const CtcTokenNode& node) {
-      state.nodes.push_back(node);
-      return int(state.nodes.size() - 1);
+      std::vector<CtcTokenNode>& nodes = state.nodes[CtcEpochs<>::parity_of(state.frames)];
+      nodes.push_back(node);
+      return CtcEpochs<>::number(state.frames, int(nodes.size() - 1));
     };
-    contexts_.resize(problem_.width);
+    contexts_.resize(width_);
     int filled = 0;
-    for (int slot = 0; slot < problem_.width; ++slot) {
-      if (tournament_[slot].rank == kImpossible) continue;
+    for (int slot = 0; slot < width_; ++slot) {
+      if (sources_[slot].parent == kNobody || tournament_[slot].rank == kImpossible) continue;
       if (const Source& source = sources_[slot]; source.parent != kItself) {
         put(filled, beam.extended(source.parent, source.choice));
-        contexts_[filled] = problem_.scorer.context_of(source.state);
+        contexts_[filled] = scorer_.context_of(source.state);
       } else if (filled < slot) {
         put(filled, {next_prefixes_[slot], next_tracks_[slot]});
         contexts_[filled] = contexts_[slot];
@@ -268,9 +324,9 @@ class Search {
     contexts_.resize(filled);
   }
 
-  const CtcDecodeProblem& problem_;
+  const CtcScorer& scorer_;
   const CtcScores& scores_;
-  int offered_;
+  int width_, offered_;
   std::vector<Real> row_;
   std::vector<CtcOffer<Real>> offers_;
   std::vector<Real> emissions_;
@@ -281,6 +337,7 @@ class Search {
   std::vector<int> index_;
   std::vector<CtcContext> contexts_;
   std::vector<double> reaches_;  // the highest ceiling of each slot, before the emission
+  std::vector<double> ranks_, futures_;
   std::vector<Source> sources_;
   Tournament tournament_;
   Real shift_ = 0;
@@ -290,26 +347,23 @@ class Search {
 
 // Samples differ in length and in difficulty, so each thread takes the next that is left.
 template <class Real>
-void search_samples(const CtcDecodeProblem& problem) {
-  const int64_t batch = problem.scores.batch;
-  int64_t frames = 0;
-  for (const CtcFrameRange& range : problem.ranges) frames += range.count;
-  const int64_t cost = frames / batch * (problem.scores.classes + problem.width * ctc::kFrameCost);
+void search_samples(const CtcSearchSettings& settings, const CtcScores& scores,
+                    std::span<CtcSearchState> states) {
+  const int64_t cost = scores.steps * (scores.classes + settings.width * ctc::kFrameCost);
   std::atomic<int64_t> next = 0;
-  ctc::share_work(batch, cost, [&](int64_t /*first*/, int64_t /*last*/) {
-    Search<Real> search(problem);
-    for (int64_t sample = next++; sample < batch; sample = next++) {
-      if (problem.ranges[sample].count > 0) search.run(sample);
-    }
+  ctc::share_work(scores.batch, cost, [&](int64_t /*first*/, int64_t /*last*/) {
+    Search<Real> search(settings, scores);
+    for (int64_t n = next++; n < scores.batch; n = next++) search.run(n, states[n]);
   });
 }
 
 }  // namespace
 
 template <>
-void search<kIsa>(const CtcDecodeProblem& problem) {
-  problem.scores.dtype == Dtype::kFloat64 ? search_samples<double>(problem)
-                                          : search_samples<float>(problem);
+void search<kIsa>(const CtcSearchSettings& settings, const CtcScores& scores,
+                  std::span<CtcSearchState> states) {
+  scores.dtype == Dtype::kFloat64 ? search_samples<double>(settings, scores, states)
+                                  : search_samples<float>(settings, scores, states);
 }
 
 }  // namespace seqfuse::cpu::decoding

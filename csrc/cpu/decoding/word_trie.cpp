@@ -54,9 +54,12 @@ bool WordTrie::add(const TrieWord& word) {
   }
   for (size_t end = 1; end < path_.size(); ++end) {
     if (path_[end] == CtcWordNode::kNone) continue;
-    // Squared, since nearly every letter starts some hot word.
+    // If a letter cost more than leaving it out, a heavy model would let no word start. The reward
+    // is squared, since nearly every letter starts some hot word.
+    constexpr double kCostliestByte = 6;
     const double part = double(end) / double(word.text.size());
-    const double own = word.expected + word.hot_share * part * part;
+    const double own =
+        std::max(word.expected, -kCostliestByte * double(end)) + word.hot_share * part * part;
     nodes_[path_[end]].look_ahead = std::max(nodes_[path_[end]].look_ahead, float(own));
   }
   nodes_[path_.back()].unit = word.unit;

@@ -9,6 +9,8 @@ namespace seqfuse::cuda::ctc {
 namespace {
 
 struct BlockTeam {
+  static constexpr int kWarp = kWarpSize, kGroup = 4;
+
   __device__ int rank() const { return threadIdx.x; }
   __device__ int size() const { return blockDim.x; }
   __device__ void sync() const { __syncthreads(); }
@@ -25,6 +27,12 @@ struct BlockTeam {
     return combine_lanes(value, kWarpSize, combine);
   }
 
+  __device__ bool any(bool holds) const { return __any_sync(kAllLanes, holds); }
+
+  __device__ int group_sum(int value) const {
+    return combine_lanes(value, kGroup, [](int a, int b) { return a + b; });
+  }
+
   template <class Real>
   __device__ Real score(const CtcScores& scores, int frame, int64_t sample, int token) const {
     if (size_of(scores.dtype) == sizeof(Real))
@@ -36,28 +44,16 @@ struct BlockTeam {
 };
 
 template <class Real, bool kShared>
-__global__ void __launch_bounds__(kMaxThreads, 1)
-    ctc_decoder(const __grid_constant__ DecoderJob job, char* states, size_t state_bytes) {
+__global__ void __launch_bounds__(kDecoderThreads, 1)
+    ctc_decoder(const __grid_constant__ DecoderJob job, char* states) {
   extern __shared__ __align__(16) char dynamic_shared[];
-  char* state = kShared ? dynamic_shared : states + blockIdx.x * state_bytes;
+  if (threadIdx.x == 0) check_frames("CTCDecoder", job.scores, blockIdx.x);
+  char* state = kShared ? dynamic_shared : states + blockIdx.x * job.layout.size;
   const BlockTeam team;
   DecoderBlock<Real, BlockTeam>(job, blockIdx.x, state, team).run();
 }
 
-// `data` has to last until the next wait for the stream.
-template <class T>
-T* to_device(const T* data, size_t bytes, Workspace& memory, cudaStream_t stream) {
-  void* there = memory.allocate(int64_t(bytes));
-  check(cudaMemcpyAsync(there, data, bytes, cudaMemcpyHostToDevice, stream));
-  return static_cast<T*>(there);
-}
-
-template <class T>
-size_t bytes_of(const std::vector<T>& values) {
-  return values.size() * sizeof(T);
-}
-
-// Any stream may read it. Each use ends with a wait, so it may be freed at any time.
+// Any stream may read it. A search waits for its kernels before it lets go of it.
 template <class View>
 struct Resident {
   Workspace memory;
@@ -69,7 +65,9 @@ const View& resident(const DeviceCopies& copies, cudaStream_t stream, const Make
   const auto upload = [&] {
     const auto made = std::make_shared<Resident<View>>();
     made->view = make([&](const void* data, size_t bytes) {
-      return to_device(data, bytes, made->memory, stream);
+      void* there = made->memory.allocate(int64_t(bytes));
+      check(cudaMemcpyAsync(there, data, bytes, cudaMemcpyHostToDevice, stream));
+      return there;
     });
     check(cudaStreamSynchronize(stream));
     return made;
@@ -77,62 +75,41 @@ const View& resident(const DeviceCopies& copies, cudaStream_t stream, const Make
   return copies.on<Resident<View>>(current_device(), upload).view;
 }
 
-const CtcScorer& resident_scorer(const CtcDecodeProblem& problem, cudaStream_t stream) {
+const CtcScorer& resident_scorer(const CtcSearchSettings& settings, cudaStream_t stream) {
   NGrams model{};
-  if (problem.lm_copies != nullptr) {
-    model = resident<NGrams>(*problem.lm_copies, stream,
-                             [&](const Copy& copy) { return copy_of(problem.scorer.lm, copy); });
+  if (settings.lm_copies != nullptr) {
+    model = resident<NGrams>(*settings.lm_copies, stream,
+                             [&](const Copy& copy) { return copy_of(settings.scorer.lm, copy); });
   }
-  return resident<CtcScorer>(*problem.copies, stream, [&](const Copy& copy) {
-    return copy_of(problem.scorer, model, copy);
+  return resident<CtcScorer>(*settings.copies, stream, [&](const Copy& copy) {
+    return copy_of(settings.scorer, model, copy);
   });
-}
-
-void fetch_results(const DecoderJob& job, PackedBeams& packed, cudaStream_t stream) {
-  check(cudaMemcpyAsync(packed.progress.data(), job.progress, bytes_of(packed.progress),
-                        cudaMemcpyDeviceToHost, stream));
-  check(cudaMemcpyAsync(packed.beams.data(), job.beams, bytes_of(packed.beams),
-                        cudaMemcpyDeviceToHost, stream));
-  check(cudaStreamSynchronize(stream));
-  std::vector<CtcTokenNode> nodes(packed.progress.size() * packed.new_nodes());
-  if (const size_t row = packed.new_nodes() * sizeof(CtcTokenNode); row > 0) {
-    check(cudaMemcpy2DAsync(nodes.data(), row, job.new_nodes,
-                            job.node_capacity * sizeof(CtcTokenNode), row, packed.progress.size(),
-                            cudaMemcpyDeviceToHost, stream));
-    check(cudaStreamSynchronize(stream));
-  }
-  packed.unpack(nodes);
 }
 
 }  // namespace
 
-void decode(const CtcDecodeProblem& problem, const DecoderPlan& plan, cudaStream_t stream) {
-  PackedBeams packed(problem);
-  Workspace memory;
-  DecoderJob job =
-      packed.job(resident_scorer(problem, stream),
-                 to_device(packed.progress.data(), bytes_of(packed.progress), memory, stream),
-                 to_device(packed.beams.data(), bytes_of(packed.beams), memory, stream));
+void decode(const CtcSearchSettings& settings, DecoderJob job, const DecoderPlan& plan,
+            cudaStream_t stream) {
+  job.scorer = resident_scorer(settings, stream);
   const int64_t batch = job.scores.batch, frames = batch * job.scores.steps;
   with_real(job.scores.dtype, [&]<class Real>() {
-    const auto [scales, offers, nodes, states] = memory.allocate_together(
-        frames * sizeof(CtcFrameScale<Real>), frames * (job.offered + 1) * sizeof(CtcOffer<Real>),
-        batch * job.node_capacity * sizeof(CtcTokenNode),
-        plan.state_is_shared ? 0 : batch * plan.state_bytes);
+    Workspace memory;
+    const auto [scales, offers, states] =
+        memory.allocate_together(frames * sizeof(CtcFrameScale<Real>),
+                                 frames * (job.layout.offered + 1) * sizeof(CtcOffer<Real>),
+                                 plan.state_is_shared ? 0 : batch * job.layout.size);
     job.scales = scales;
     job.offers = offers;
-    job.new_nodes = static_cast<CtcTokenNode*>(nodes);
     CtcBeamProblem ranking{};
     ranking.scores = job.scores;
     BeamPlan offering{};
-    offering.offered = job.offered;
+    offering.offered = job.layout.offered;
     rank_classes(ranking, offering, {scales, offers, nullptr, nullptr}, stream);
-    launch(plan.state_is_shared ? ctc_decoder<Real, true> : ctc_decoder<Real, false>,
-           {blocks(batch), unsigned(plan.threads), plan.state_is_shared ? plan.state_bytes : 0,
-            stream},
-           job, static_cast<char*>(states), plan.state_bytes);
+    launch(
+        plan.state_is_shared ? ctc_decoder<Real, true> : ctc_decoder<Real, false>,
+        {blocks(batch), unsigned(plan.threads), plan.state_is_shared ? job.layout.size : 0, stream},
+        job, static_cast<char*>(states));
   });
-  fetch_results(job, packed, stream);
 }
 
 }  // namespace seqfuse::cuda::ctc

@@ -6,7 +6,9 @@
 
 namespace seqfuse::cuda::ctc {
 
-// The scores are on the current device. Returns when the beams are back on the host.
-void decode(const CtcDecodeProblem& problem, const DecoderPlan& plan, cudaStream_t stream);
+// On the current device. `job` still lacks its scorer and its offers. Only the first call for a
+// decoder on a device waits, for the copy of its tables.
+void decode(const CtcSearchSettings& settings, DecoderJob job, const DecoderPlan& plan,
+            cudaStream_t stream);
 
 }  // namespace seqfuse::cuda::ctc

@@ -1,6 +1,7 @@
 #include "cuda/ctc/decoder_plan.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace seqfuse::cuda::ctc {
 namespace {
@@ -14,16 +15,15 @@ const T* copy_array(const T* data, size_t count, const Copy& copy) {
 
 DecoderPlan plan_decoder(const Shape& shape, int width, const DeviceLimits& limits,
                          const PlanOverrides& forced) {
-  constexpr int64_t kMostWarps = kMaxThreads / kWarpSize;
+  constexpr int64_t kMostWarps = kDecoderThreads / kWarpSize;
+  const int offered = ctc_decoder_tokens(width, shape.classes);
   DecoderPlan plan{};
-  plan.offered = ctc_decoder_tokens(width, shape.classes);
   plan.threads =
       kWarpSize * int(std::clamp<int64_t>(forced.value_or("warps", kMostWarps), 1, kMostWarps));
-  plan.state_bytes = shape.dtype == Dtype::kFloat64
-                         ? DecoderLayout<double>(width, plan.offered).size
-                         : DecoderLayout<float>(width, plan.offered).size;
+  plan.layout = shape.dtype == Dtype::kFloat64 ? DecoderLayout::of<double>(width, offered)
+                                               : DecoderLayout::of<float>(width, offered);
   plan.state_is_shared =
-      forced.allows("shared") && plan.state_bytes <= size_t(limits.shared_bytes_per_block);
+      forced.allows("shared") && plan.layout.size <= size_t(limits.shared_bytes_per_block);
   return plan;
 }
 
@@ -50,62 +50,38 @@ CtcScorer copy_of(const CtcScorer& scorer, const NGrams& copied_model, const Cop
   return copied;
 }
 
-PackedBeams::PackedBeams(const CtcDecodeProblem& problem)
-    : problem(problem),
-      first(problem.scores.steps),
-      progress(problem.states.size()),
-      beams(problem.states.size() * problem.width) {
-  for (const CtcFrameRange& range : problem.ranges) {
-    if (range.count == 0) continue;
-    first = std::min(first, range.first);
-    end = std::max(end, range.first + range.count);
+int64_t DecoderCapacity::nodes(int parity) const {
+  const int64_t own = std::min<int64_t>(frames - int64_t{parity} * kCtcEpoch, kCtcEpoch);
+  return own <= 0 ? 0 : int64_t(std::bit_ceil(uint64_t(own))) * width;
+}
+
+int64_t DecoderCapacity::tokens() const {
+  if (frames < int64_t{2} * kCtcEpoch) return 0;
+  return int64_t(std::bit_ceil(uint64_t(ceil_div(unread_frames, kCtcEpoch)))) * kCtcEpoch;
+}
+
+DecoderProgress largest_counts(std::span<const DecoderProgress> samples) {
+  DecoderProgress most{};
+  for (const DecoderProgress& own : samples) {
+    for (const int parity : {0, 1})
+      most.nodes[parity] = std::max(most.nodes[parity], own.nodes[parity]);
+    most.tokens = std::max(most.tokens, own.tokens);
   }
-  for (size_t n = 0; n < progress.size(); ++n) {
-    const CtcSearchState& state = problem.states[n];
-    const CtcFrameRange range = problem.ranges[n];
-    const int start = range.count == 0 ? 0 : range.first - first;
-    progress[n] = {state.excess,
-                   start,
-                   start + range.count,
-                   state.frames,
-                   int(state.beam.size()),
-                   int(state.nodes.size()),
-                   0};
-    std::ranges::copy(state.beam, &beams[n * problem.width]);
-  }
+  return most;
 }
 
-DecoderJob PackedBeams::job(const CtcScorer& scorer, DecoderProgress* progress_there,
-                            CtcHypothesis* beams_there) const {
-  DecoderJob job{};
-  CtcScores& scores = job.scores = problem.scores;
-  scores.rows.data = scores.rows.at<char>(int64_t{first} * size_of(scores.dtype), 0);
-  scores.steps = end - first;
-  scores.lengths = {&progress_there->end, 0, sizeof(DecoderProgress) / sizeof(int), false};
-  job.scorer = scorer;
-  job.width = problem.width;
-  job.offered = ctc_decoder_tokens(problem.width, scores.classes);
-  job.progress = progress_there;
-  job.beams = beams_there;
-  const int longest = std::ranges::max(problem.ranges, {}, &CtcFrameRange::count).count;
-  job.node_capacity = int64_t{longest} * problem.width;
-  return job;
-}
-
-int PackedBeams::new_nodes() const {
-  return std::ranges::max(progress, {}, &DecoderProgress::new_nodes).new_nodes;
-}
-
-void PackedBeams::unpack(std::span<const CtcTokenNode> nodes) const {
-  const size_t stride = nodes.size() / progress.size();
-  for (size_t n = 0; n < progress.size(); ++n) {
-    CtcSearchState& state = problem.states[n];
-    const auto beam = std::span(beams).subspan(n * problem.width, progress[n].size);
-    const auto added = nodes.subspan(n * stride, progress[n].new_nodes);
-    state.nodes.insert(state.nodes.end(), added.begin(), added.end());
-    state.beam.assign(beam.begin(), beam.end());
-    state.frames = progress[n].frames;
-    state.excess = progress[n].excess;
+void unpack(const DecoderStates& copied, std::span<CtcSearchState> states) {
+  for (int64_t n = 0; n < std::ssize(states); ++n) {
+    CtcSearchState& state = states[n];
+    const DecoderProgress& own = copied.progress[n];
+    state.beam.assign(copied.beams[n], copied.beams[n] + own.size);
+    for (const int parity : {0, 1}) {
+      const CtcTokenNode* nodes = copied.nodes[parity][n];
+      state.nodes[parity].assign(nodes, nodes + own.nodes[parity]);
+    }
+    state.tokens.insert(state.tokens.end(), copied.tokens[n], copied.tokens[n] + own.tokens);
+    state.frames = own.frames;
+    state.excess = own.excess;
   }
 }
 

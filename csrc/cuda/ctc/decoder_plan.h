@@ -4,17 +4,18 @@
 #include <functional>
 #include <span>
 #include <string>
-#include <vector>
 
 #include "cuda/ctc/decoder_block.h"
 #include "cuda/ctc/plan.h"
 
 namespace seqfuse::cuda::ctc {
 
+constexpr int kDecoderThreads = 512;  // at most
+
 // A block searches one sample. Forced by "warps" and the strategy "global".
 struct DecoderPlan {
-  int offered, threads;
-  size_t state_bytes;
+  int threads;
+  DecoderLayout layout;
   bool state_is_shared;  // or else in global memory
 };
 
@@ -29,23 +30,20 @@ using Copy = std::function<const void*(const void* data, size_t bytes)>;
 NGrams copy_of(const NGrams& model, const Copy& copy);
 CtcScorer copy_of(const CtcScorer& scorer, const NGrams& copied_model, const Copy& copy);
 
-// A problem's beams, laid out for one launch.
-struct PackedBeams {
-  explicit PackedBeams(const CtcDecodeProblem& problem);
+// The rows of DecoderStates that suffice without a look at the samples' lengths. They grow in few
+// steps.
+struct DecoderCapacity {
+  int width;
+  int64_t frames, unread_frames;  // of the chunks so far, and of those since the last `unpack`
 
-  // The job that finds `progress` and `beams` at these places. It lacks its other memory.
-  DecoderJob job(const CtcScorer& scorer, DecoderProgress* progress_there,
-                 CtcHypothesis* beams_there) const;
-
-  // Once `progress` and `beams` are back: the most that any sample has.
-  int new_nodes() const;
-  // `nodes` is [batch, new_nodes()].
-  void unpack(std::span<const CtcTokenNode> nodes) const;
-
-  const CtcDecodeProblem& problem;
-  int first = 0, end = 0;  // the frames that any sample needs
-  std::vector<DecoderProgress> progress;
-  std::vector<CtcHypothesis> beams;
+  int64_t nodes(int parity) const;
+  int64_t tokens() const;
 };
+
+// The most nodes and tokens that any sample has.
+DecoderProgress largest_counts(std::span<const DecoderProgress> samples);
+
+// `copied` is on the host. Its final tokens follow those that `states` have.
+void unpack(const DecoderStates& copied, std::span<CtcSearchState> states);
 
 }  // namespace seqfuse::cuda::ctc
