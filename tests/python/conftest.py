@@ -16,6 +16,7 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("slow"))
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("cuda"):

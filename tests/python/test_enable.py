@@ -257,6 +257,7 @@ def test_a_cuda_graph_captures_a_training_step(narrow):
     assert places(calls) == OURS
 
 
+@pytest.mark.slow
 def test_pytorch_s_own_samples(device):
     run = run_python(
         f"import torch_samples; torch_samples.main('{device}')", PYTHONPATH=path_with(FOLDER)
