@@ -68,6 +68,10 @@ function(seqfuse_use_toolkit kernels glue)
     list(TRANSFORM persistent PREPEND ${PROJECT_SOURCE_DIR}/csrc/cuda/recurrent/persistent/)
     set_property(SOURCE ${persistent} PROPERTY COMPILE_OPTIONS -Xptxas=--warn-on-spills)
   endif()
+  # Keeps a wheel small. Before CUDA 13, it would ask for a newer driver.
+  if(CMAKE_CUDA_ARCHITECTURES MATCHES "real;.*real" AND TOOLKIT_VERSION VERSION_GREATER_EQUAL 13)
+    target_compile_options(${kernels} PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--compress-mode=size>)
+  endif()
   # The CUDA runtime is linked statically into the kernels, and kept to them.
   target_link_options(${kernels} PRIVATE "LINKER:--exclude-libs,ALL")
   set_target_properties(${glue} PROPERTIES CUDA_RUNTIME_LIBRARY None)
