@@ -17,7 +17,17 @@ import torch
 from torch import Tensor, nn
 
 import seqfuse
-from harness import DTYPES, Options, Report, Row, Shape, argument_parser, log_uniform, parse_options
+from harness import (
+    DTYPES,
+    Options,
+    Report,
+    Row,
+    Shape,
+    Step,
+    argument_parser,
+    log_uniform,
+    parse_options,
+)
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "examples" / "cells"))
 import cells
@@ -55,9 +65,9 @@ def loop(cell: Any, inputs: Tensor, state: Any) -> tuple[Tensor, Any]:
     return torch.stack(outputs), state
 
 
-def measure(options: Options, kind: str, name: str, shape: Shape, dtype: str) -> Row:
-    (steps, batch, hidden), timer = shape, options.timer
-    like = torch.empty(0, dtype=DTYPES[dtype], device=options.device)
+def steps_of(kind: str, shape: Shape, like: Tensor) -> tuple[Step, Step, Step]:
+    """Ours, the peer's, and the plain loop's."""
+    steps, batch, hidden = shape
     cell, features = CELLS[kind](hidden, hidden).to(like), hidden
     if hasattr(cell, "input"):
         features, cell.input = cell.input.out_features, nn.Identity()
@@ -71,7 +81,7 @@ def measure(options: Options, kind: str, name: str, shape: Shape, dtype: str) ->
     ]
     state = tuple(states) if len(states) > 1 else states[0]
 
-    def step(module: nn.Module, run: Callable[[], Any]) -> Callable[[], object]:
+    def step(module: nn.Module, run: Callable[[], Any]) -> Step:
         leaves = [inputs, *module.parameters()]
         return lambda: torch.autograd.grad(run()[0], leaves, grad)
 
@@ -81,11 +91,17 @@ def measure(options: Options, kind: str, name: str, shape: Shape, dtype: str) ->
         layer = seqfuse.LSTM(hidden, hidden).to(like)
         peer = plain = step(layer, lambda: layer(inputs))
     elif like.is_cuda:
-        torch.compiler.reset()
         compiled = torch.compile(cell, dynamic=False)
         peer = step(cell, lambda: loop(compiled, inputs, state))
+    return ours, peer, plain
+
+
+def measure(options: Options, kind: str, name: str, shape: Shape, dtype: str) -> Row:
+    like, timer = torch.empty(0, dtype=DTYPES[dtype], device=options.device), options.timer
+    ours, peer, plain = steps_of(kind, shape, like)
     details = {}
     if like.is_cuda:
+        torch.compiler.reset()  # or Dynamo would stop compiling after a few shapes
         details = {"eager_us": timer.wall_time(ours), "peer_eager_us": timer.wall_time(plain)}
     return Row(f"{dtype} {kind}", name, timer.device_time(ours), timer.device_time(peer), details)
 
