@@ -55,8 +55,11 @@ __global__ void __launch_bounds__(kMaxThreads)
     const float scale = 1 / rows.list.totals->unit, factor = problem.softmax<float>(cell).factor;
     const float pull = factor == 0 ? 0 : rows.list.pulls[rows.first + row].factor / factor;
     T* const gradient = static_cast<T*>(result.data) + row * result.stride;
-    for (int arc = lane; arc < problem.grid.arcs; arc += lanes) {
-      const int own = problem.grid.class_of(cell, arc);
+    // CTC's arcs are four ascending runs. Taken side by side, more of the stores share a sector.
+    const int quarter = ceil_div(problem.grid.arcs, 4);
+    for (int i = lane; i < 4 * quarter; i += lanes) {
+      const int arc = i % 4 * quarter + i / 4;
+      const int own = arc < problem.grid.arcs ? problem.grid.class_of(cell, arc) : -1;
       if (own < 0) continue;
       gradient[own] = T(float(problem.score<float>(cell.index, arc)) * scale +
                         pull * ctc::quick_exp(float(forward.score<float>(cell.index, arc))));

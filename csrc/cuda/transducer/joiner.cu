@@ -1,7 +1,6 @@
-// A piece's features, and their gradient. A thread takes 16 bytes of a row's features.
+// A piece's features, and their gradient. A thread takes a slice of a row's features.
 #include "core/divisor.h"
 #include "cuda/common/packed.cuh"
-#include "cuda/common/ptx_cluster.cuh"
 #include "cuda/ctc/rows.cuh"
 #include "cuda/transducer/kernels.h"
 #include "cuda/transducer/launch.cuh"
@@ -14,11 +13,15 @@ using ctc::lane_index;
 
 constexpr int kRowsInFlight = 4, kFramesInGroup = 4;
 
-template <class T>
-using Slice = Packed<T, kPerVector<T>>;
+template <class T, int kCount = kPerVector<T>>
+using Slice = Packed<T, kCount>;
 
+template <class T, int kCount = kPerVector<T>>
+using Values = Vector<Accumulator<T>, kCount>;
+
+// A thread of sum_frames has no registers for more features.
 template <class T>
-using Values = Vector<Accumulator<T>, kPerVector<T>>;
+constexpr int kPerSum = std::min(kPerVector<T>, 4);
 
 template <class T>
 struct JoinerMath {
@@ -38,14 +41,13 @@ __device__ __forceinline__ void with_activation(Activation activation, const Bod
   activation == Activation::kRelu ? body(Activation::kRelu) : body(Activation::kNone);
 }
 
-template <class T>
-__device__ void drop(Values<T>& values, const Dropout& dropout, int cell, int first) {
+template <class T, int kCount>
+__device__ void drop(Values<T, kCount>& values, const Dropout& dropout, int cell, int first) {
   if (dropout.seed == nullptr) return;
   const uint32_t key = dropout.key_of(cell);
   const auto scale = Accumulator<T>(dropout.scale);
 #pragma unroll
-  for (int i = 0; i < kPerVector<T>; ++i)
-    values[i] *= dropout.keeps(key, uint32_t(first + i)) ? scale : 0;
+  for (int i = 0; i < kCount; ++i) values[i] *= dropout.keeps(key, uint32_t(first + i)) ? scale : 0;
 }
 
 struct Joining {
@@ -117,17 +119,24 @@ __device__ int row_of_sum(const FrameGroup& spans, int column) {
   return row;
 }
 
-template <class T>
+template <class T, int kCount>
 __device__ void add_to(const FeatureRows& rows, int sample, int index, int first,
-                       const Values<T>& sums) {
-  auto& target = *reinterpret_cast<Values<T>*>(rows.at<Accumulator<T>>(sample, index) + first);
-  Values<T> total = target;
+                       const Values<T, kCount>& sums) {
+  auto& target =
+      *reinterpret_cast<Values<T, kCount>*>(rows.at<Accumulator<T>>(sample, index) + first);
+  Values<T, kCount> total = target;
 #pragma unroll
-  for (int i = 0; i < kPerVector<T>; ++i) total[i] += sums[i];
+  for (int i = 0; i < kCount; ++i) total[i] += sums[i];
   target = total;
 }
 
-// As load_if, for 16 bytes that this thread may then overwrite.
+// As load_if, for bytes that this thread may then overwrite.
+__device__ void load_last_if(unsigned wanted, uint32_t (&words)[2], const void* from) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.cs.v2.b32 {%0,%1}, [%3];}"
+               : "+r"(words[0]), "+r"(words[1])
+               : "r"(wanted), "l"(from));
+}
+
 __device__ void load_last_if(unsigned wanted, uint32_t (&words)[4], const void* from) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.cs.v4.b32 {%0,%1,%2,%3}, [%5];}"
                : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
@@ -135,26 +144,26 @@ __device__ void load_last_if(unsigned wanted, uint32_t (&words)[4], const void* 
 }
 
 // Takes a slice of a group of frames back through the activation, and sums it both ways.
-template <class T>
+template <class T, int kCount = kPerSum<T>>
 __device__ void sum_group(const JoinerGradient& piece, const FrameGroup& spans, int sample,
                           int frame, int first) {
-  Slice<T> encoded[kFramesInGroup];
+  Slice<T, kCount> encoded[kFramesInGroup];
   int begin = INT_MAX, end = 0;
 #pragma unroll
   for (int r = 0; r < kFramesInGroup; ++r) {
     const bool is_used = spans[r].begin < spans[r].end;
-    encoded[r] = Slice<T>::load(is_used, piece.encoded.at<T>(sample, frame + r) + first);
+    encoded[r] = Slice<T, kCount>::load(is_used, piece.encoded.at<T>(sample, frame + r) + first);
     prefetch_to_l2_if(is_used, piece.grad_encoded.at<Accumulator<T>>(sample, frame + r) + first);
     if (is_used) begin = min(begin, spans[r].begin), end = max(end, spans[r].end);
   }
   if (end == 0) return;
   struct Column {
-    Slice<T> predicted, gradients[kFramesInGroup];
+    Slice<T, kCount> predicted, gradients[kFramesInGroup];
   };
   const auto load = [&](int column) {
     Column loaded{};
-    loaded.predicted = Slice<T>::load(column < end && piece.predicted.data != nullptr,
-                                      piece.predicted.at<T>(sample, column) + first);
+    loaded.predicted = Slice<T, kCount>::load(column < end && piece.predicted.data != nullptr,
+                                              piece.predicted.at<T>(sample, column) + first);
 #pragma unroll
     for (int r = 0; r < kFramesInGroup; ++r) {
       load_last_if(spans[r].has(column), loaded.gradients[r].words,
@@ -162,32 +171,35 @@ __device__ void sum_group(const JoinerGradient& piece, const FrameGroup& spans, 
     }
     return loaded;
   };
-  Values<T> frame_sums[kFramesInGroup]{};
+  Values<T, kCount> frame_sums[kFramesInGroup]{};
   Column next = load(begin);
   for (int column = begin; column < end; ++column) {
     const Column own = next;
     next = load(column + 1);
-    Values<T> column_sums{};
+    Values<T, kCount> terms[kFramesInGroup], column_sums{};
 #pragma unroll
     for (int r = 0; r < kFramesInGroup; ++r) {
-      if (!spans[r].has(column)) continue;
-      Values<T> terms;
 #pragma unroll
-      for (int i = 0; i < kPerVector<T>; ++i) terms[i] = own.gradients[r].get(i);
-      drop<T>(terms, piece.dropout, piece.grid.index_of(sample, frame + r, column), first);
+      for (int i = 0; i < kCount; ++i) terms[r][i] = own.gradients[r].get(i);
+    }
+    if (piece.dropout.seed != nullptr) {
 #pragma unroll
-      for (uint32_t& word : encoded[r].words) word = opaque(word);  // or it is kept unpacked
-      with_activation(piece.activation, [&](Activation activation) {
+      for (int r = 0; r < kFramesInGroup; ++r)
+        drop<T>(terms[r], piece.dropout, piece.grid.index_of(sample, frame + r, column), first);
+    }
+    with_activation(piece.activation, [&](Activation activation) {
 #pragma unroll
-        for (int i = 0; i < kPerVector<T>; ++i) {
-          const auto term =
-              chain<JoinerMath<T>>(activation, terms[i], encoded[r].get(i) + own.predicted.get(i));
+      for (int r = 0; r < kFramesInGroup; ++r) {
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          const auto term = chain<JoinerMath<T>>(activation, terms[r][i],
+                                                 encoded[r].get(i) + own.predicted.get(i));
           frame_sums[r][i] += term, column_sums[i] += term;
         }
-      });
-    }
+      }
+    });
     const int row = row_of_sum(spans, column);
-    Slice<T>::round(column_sums.values)
+    Slice<T, kCount>::round(column_sums.values)
         .store(row >= 0 && piece.predicted.data != nullptr, piece.row<T>(row) + first);
   }
 #pragma unroll
@@ -199,7 +211,7 @@ __device__ void sum_group(const JoinerGradient& piece, const FrameGroup& spans, 
 
 // Every sum has one owner, which takes it in order, so there are no atomics.
 template <class T>
-__global__ void __launch_bounds__(kMaxThreads, 2)
+__global__ void __launch_bounds__(kMaxThreads, sizeof(T) == 2 ? 3 : 2)
     sum_frames(const __grid_constant__ JoinerGradient piece, const __grid_constant__ ListPiece rows,
                const Divisor vectors) {
   const int live = rows.live_rows();
@@ -214,8 +226,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   const int64_t count = (group_at(live - 1) + 1 - first_group) * vectors.value();
   for (int64_t item = thread_in_grid(); item < count; item += threads_in_grid()) {
     int64_t rest = item;
-    const int first = int(vectors.take_digit(rest)) * kPerVector<T>,
-              group = first_group + int(rest);
+    const int first = int(vectors.take_digit(rest)) * kPerSum<T>, group = first_group + int(rest);
     const int sample = group / groups, frame = (group - sample * groups) * kFramesInGroup;
     FrameGroup spans;
 #pragma unroll
@@ -285,7 +296,7 @@ void join(const JoinerPiece& piece, const ListPiece& rows, bool fills, cudaStrea
 
 void run(const JoinerGradient& piece, const ListPiece& rows, cudaStream_t stream) {
   with_dtype(piece.dtype, [&]<class T>() {
-    const Divisor vectors(piece.features / kPerVector<T>);
+    const Divisor vectors(piece.features / kPerSum<T>);
     const Launch how = with_at_most(rows.size * vectors.value(), stream);
     launch(sum_frames<T>, how, piece, rows, vectors);
     if (piece.predicted.data != nullptr) launch(sum_columns<T>, how, piece, rows);
