@@ -1,7 +1,8 @@
 """CTC with its output layer against F.linear, log_softmax and F.ctc_loss, with all gradients.
 
 A CPU gets an eighth of each named batch. Each row also has our gradient's error, each side's peak
-memory, our time with one class more, and the time of F.linear with `seqfuse.ctc_loss`.
+memory, our time with an odd number of classes over that with one fewer, and the time of F.linear
+with `seqfuse.ctc_loss`.
 """
 
 import random
@@ -69,9 +70,11 @@ def measure(options: Options, name: str, shape: Shape, dtype: str) -> Row:
         step_of(stock, floats, integers),
         step_of(stock, [x.double() for x in floats], integers),
         step_of(
-            seqfuse.linear_ctc_loss, *random_problem((*shape[:3], shape[3] + 1, shape[4]), like)
+            seqfuse.linear_ctc_loss, *random_problem((*shape[:3], shape[3] ^ 1, shape[4]), like)
         ),
     )
+    if shape[3] % 2 == 1:
+        details["one_class_more"] **= -1
     details["unfused_us"] = options.timer.kernel_time(step_of(unfused, floats, integers))
     return Row(f"{dtype} linear_ctc_loss", name, ours, peer, details)
 

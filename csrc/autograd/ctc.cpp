@@ -23,12 +23,13 @@ struct Settings {
   int64_t blank, reduction;
   bool zero_infinity, normalize, stock_gradient;
   std::optional<int64_t> longest;
+  int64_t padding;
 
   Results run_kernels(const Tensor& log_probs, bool save) const {
     const at::AutoDispatchBelowADInplaceOrView guard;
     return ops::ctc_loss_forward(log_probs, targets, input_lengths, target_lengths, blank,
-                                 reduction, zero_infinity, normalize, stock_gradient, longest,
-                                 save);
+                                 reduction, zero_infinity, normalize, stock_gradient, longest, save,
+                                 padding);
   }
 
   Tensor run_composite(const Tensor& log_probs) const {
@@ -81,9 +82,10 @@ class CtcLoss : public torch::autograd::Function<CtcLoss> {
 Results differentiable_loss(const Tensor& log_probs, const Tensor& targets,
                             const Tensor& input_lengths, const Tensor& target_lengths,
                             int64_t blank, int64_t reduction, bool zero_infinity, bool normalize,
-                            bool stock_gradient, std::optional<int64_t> longest, bool save) {
-  const Settings settings{targets,       input_lengths, target_lengths, blank,  reduction,
-                          zero_infinity, normalize,     stock_gradient, longest};
+                            bool stock_gradient, std::optional<int64_t> longest, bool save,
+                            int64_t padding) {
+  const Settings settings{targets,       input_lengths, target_lengths, blank,   reduction,
+                          zero_infinity, normalize,     stock_gradient, longest, padding};
   Results results;
   if (has_tangent(log_probs)) {
     results = settings.run_kernels(log_probs, save);  // checks the values

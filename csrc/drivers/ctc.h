@@ -44,8 +44,10 @@ class CtcKernels {
                                                  const Tensor& target_lengths, int64_t blank,
                                                  int64_t reduction, bool zero_infinity,
                                                  bool normalize, bool /*stock_gradient*/,
-                                                 std::optional<int64_t> longest, bool save) {
-    const CtcCall call = args::check_ctc_lattice("ctc_loss", scores, targets, input_lengths,
+                                                 std::optional<int64_t> longest, bool save,
+                                                 int64_t padding) {
+    const Tensor own = padding > 0 ? scores.slice(2, 0, -padding) : scores;
+    const CtcCall call = args::check_ctc_lattice("ctc_loss", own, targets, input_lengths,
                                                  target_lengths, blank, normalize, longest);
     args::check_ctc_reduction(reduction);
     Tensor result = at::empty_symint(loss_shape(call, reduction), call.real_options());

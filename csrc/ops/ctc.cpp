@@ -35,10 +35,11 @@ Result to_struct(Tuple tuple) {
 std::tuple<Tensor, Tensor, Tensor> ops::ctc_loss_forward(
     const Tensor& log_probs, const Tensor& targets, const Tensor& input_lengths,
     const Tensor& target_lengths, int64_t blank, int64_t reduction, bool zero_infinity,
-    bool normalize, bool stock_gradient, std::optional<int64_t> longest, bool save) {
+    bool normalize, bool stock_gradient, std::optional<int64_t> longest, bool save,
+    int64_t padding) {
   static const auto op = find_operator<decltype(ctc_loss_forward)>("seqfuse::_ctc_loss");
   return op.call(log_probs, targets, input_lengths, target_lengths, blank, reduction, zero_infinity,
-                 normalize, stock_gradient, longest, save);
+                 normalize, stock_gradient, longest, save, padding);
 }
 
 Tensor ops::ctc_loss_backward(const Tensor& grad_output, const Tensor& workspace,
@@ -100,7 +101,7 @@ TORCH_LIBRARY_FRAGMENT(seqfuse, m) {
   m.def(
       "_ctc_loss(Tensor log_probs, Tensor targets, Tensor input_lengths, Tensor target_lengths, "
       "int blank, int reduction, bool zero_infinity, bool normalize, bool stock_gradient, "
-      "int? longest, bool save) -> (Tensor, Tensor, Tensor)");
+      "int? longest, bool save, int padding=0) -> (Tensor, Tensor, Tensor)");
   m.def(
       "_ctc_loss_backward(Tensor grad_output, Tensor workspace, Tensor kept, Tensor log_probs, "
       "int blank, int reduction, bool normalize, bool stock_gradient) -> Tensor");

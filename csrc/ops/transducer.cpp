@@ -2,6 +2,7 @@
 #include "ops/transducer.h"
 
 #include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/randint.h>
 #include <seqfuse/ctc.h>
@@ -10,6 +11,7 @@
 #include <limits>
 
 #include "ops/autocast.h"
+#include "ops/ctc_loss.h"
 #include "runtime/plan_hooks.h"
 
 namespace seqfuse {
@@ -108,23 +110,51 @@ Tensor loss_of_joiner(const Tensor& encoded, const Tensor& predicted, const Tens
                          {.blank = blank, .activation = activation, .dropout = dropout});
 }
 
-// The logits of a few classes take no more room than CTC's own lattice.
+// The logits of a few classes take no more room than CTC's own lattice. Others are kept if they are
+// about as large as a piece would be, and the layer is too wide to make them again cheaply.
 bool stores_logits(const args::LogitSource& source) {
-  constexpr int64_t kFewClasses = 256;
+  constexpr int64_t kFewClasses = 256, kClassesOfFeature = 4, kMostBytes = 64 << 20;
   const std::string forced = plan_overrides("linear_ctc_loss").strategy;
   if (!forced.empty()) return forced == "stored";
-  return source.classes().maybe_as_int().value_or(kFewClasses + 1) <= kFewClasses;
+  const auto classes = source.classes().maybe_as_int();
+  if (classes && *classes <= kFewClasses) return true;
+  const auto features = source.input.sym_size(2).maybe_as_int(),
+             frames = (source.input.sym_size(0) * source.input.sym_size(1)).maybe_as_int();
+  return classes && features && frames && *classes <= kClassesOfFeature * *features &&
+         *frames * source.input.element_size() <= kMostBytes / *classes;
 }
 
-// (T, N, C). The checks are ctc_loss's, under this loss's name.
-Tensor stored_logits(const args::LogitSource& source, const args::CtcBatch& batch, int64_t blank) {
+// Classes to add, since 16-bit products are fast only on rows of whole vectors.
+int64_t class_padding(const args::LogitSource& source) {
+  const int64_t classes = source.classes().maybe_as_int().value_or(0);
+  const bool is_transformed =
+      c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerFrontMode);
+  return source.input.element_size() == 2 && classes > 8 && !is_transformed ? -classes & 7 : 0;
+}
+
+// (T, N, C + padding). The added classes repeat the first, with a bias of -inf.
+Tensor stored_logits(const args::LogitSource& source, int64_t padding) {
+  Tensor weight = source.weight, bias = source.bias;
+  if (padding > 0) {
+    bias = at::cat({bias.defined() ? bias : weight.new_zeros_symint({source.classes()}),
+                    weight.new_full({padding}, -std::numeric_limits<double>::infinity())});
+    weight = at::cat({weight, weight.detach().slice(0, 0, padding)});
+  }
   const bool is_batch_first = source.input.is_contiguous_or_false();
   const auto in_order = [&](const Tensor& x) { return is_batch_first ? x.transpose(0, 1) : x; };
-  Tensor logits = in_order(ops::frame_logits().call(in_order(source.input.transpose(0, 1)),
-                                                    source.weight, ops::if_defined(source.bias)));
+  return in_order(ops::frame_logits().call(in_order(source.input.transpose(0, 1)), weight,
+                                           ops::if_defined(bias)));
+}
+
+// The checks are ctc_loss's, under this loss's name.
+Tensor loss_of_stored_logits(const args::LogitSource& source, const args::CtcBatch& batch,
+                             const CTCLossOptions& options) {
+  const int64_t padding = class_padding(source);
+  const Tensor logits = stored_logits(source, padding);
   const args::CtcCall call =
-      args::check_ctc_lattice("linear_ctc_loss", logits, batch.targets, batch.input_lengths,
-                              batch.target_lengths, blank, /*normalize=*/true, batch.longest);
+      args::check_ctc_lattice("linear_ctc_loss", logits.slice_symint(2, 0, source.classes()),
+                              batch.targets, batch.input_lengths, batch.target_lengths,
+                              options.blank(), /*normalize=*/true, batch.longest);
   if (!at::areAnyTensorSubclassLike(
           {logits, call.targets, call.input_lengths, call.target_lengths}) &&
       (call.input_lengths.is_cpu() || call.target_lengths.is_cpu())) {
@@ -132,8 +162,13 @@ Tensor stored_logits(const args::LogitSource& source, const args::CtcBatch& batc
     CtcTargets targets{};
     const args::CtcViews checked(call, scores, &targets);
   }
-  report_plan(call.op, [&] { return c10::str("V=", source.classes(), ": stored"); });
-  return logits;
+  report_plan(call.op, [&] { return c10::str("V=", logits.sym_size(2), ": stored"); });
+  if (padding == 0)
+    return ctc_loss(logits, batch.targets, batch.input_lengths, batch.target_lengths, options);
+  return std::get<0>(ops::ctc_loss_forward(
+      logits, batch.targets, batch.input_lengths, batch.target_lengths, options.blank(),
+      options.reduction(), options.zero_infinity(), /*normalize=*/true, /*stock_gradient=*/false,
+      batch.longest, /*save=*/false, padding));
 }
 
 // With many classes, the CTC loss itself runs on the arcs as its classes.
@@ -151,11 +186,8 @@ Tensor loss_of_frames(const Tensor& input, const Tensor& weight, const OptionalT
                      .reduction(static_cast<at::Reduction::Reduction>(reduction))
                      .zero_infinity(zero_infinity);
   source.check();
-  if (stores_logits(source)) {
-    return batch.shaped_as_given(ctc_loss(stored_logits(source, batch, blank), batch.targets,
-                                          batch.input_lengths, batch.target_lengths,
-                                          options.blank(blank)));
-  }
+  if (stores_logits(source))
+    return batch.shaped_as_given(loss_of_stored_logits(source, batch, options.blank(blank)));
   const Arcs arcs = score_arcs(source, batch.targets, batch.input_lengths, batch.target_lengths,
                                batch.longest, {.blank = blank});
   return batch.shaped_as_given(ctc_loss(arcs.scores.squeeze(2).transpose(0, 1),

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import seqfuse
 from seqfuse import _plans
-from support import DTYPES, relative_error
+from support import DTYPES, relative_error, run_python
 from transducer_reference import (
     GRADIENT_ERRORS,
     plans,
@@ -88,15 +88,57 @@ def test_nan_spoils_its_own_sample_and_the_weight(device, dtype):
 
 
 @pytest.mark.usefixtures("every_strategy")
-def test_the_twin_ignores_the_padding(device):
-    floats, integers = random_problem(9, 4, 8, 6, 2)
-    floats = [x.to(device, torch.double).requires_grad_() for x in floats]
+@pytest.mark.parametrize("dtype", [torch.half, torch.double], ids=str)
+def test_the_twin_ignores_the_padding(device, dtype):
+    floats, integers = random_problem(9, 4, 8, 11, 2)
+    floats = [x.to(device, dtype).requires_grad_() for x in floats]
     loss = partial(seqfuse.linear_ctc_loss, zero_infinity=True)
     want = torch.autograd.grad(loss(*floats, *integers), floats)
     assert floats[0].isnan().any()
-    torch.testing.assert_close(torch.func.grad(loss, (0, 1, 2))(*floats, *integers), want)
-    got = torch.autograd.grad(loss(*floats, *integers), floats, create_graph=True)
-    torch.testing.assert_close(got, want)
+    transformed = torch.func.grad(loss, (0, 1, 2))(*floats, *integers)
+    twin = torch.autograd.grad(loss(*floats, *integers), floats, create_graph=True)
+    for got in transformed, twin:
+        assert max(map(relative_error, got, want)) < GRADIENT_ERRORS[dtype]
+
+
+def test_added_classes_survive_compiling_and_a_second_derivative(device):
+    floats, integers = random_problem(9, 4, 8, 11, 2)
+    floats = [x.nan_to_num().to(device, torch.half) for x in floats]
+    integers = [x.to(device) for x in integers]
+    loss = partial(seqfuse.linear_ctc_loss, zero_infinity=True)
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True, dynamic=False)
+    torch.testing.assert_close(*(with_gradients(f, floats, *integers) for f in (compiled, loss)))
+
+    def penalty(input, *rest):
+        return torch.autograd.grad(loss(input, *rest), input, create_graph=True)[0].square().sum()
+
+    got, want = (with_gradients(penalty, floats, *integers, exact=x) for x in (False, True))
+    assert max(map(relative_error, got, want)) < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("frames", "features", "classes", "is_stored"),
+    [(5, 8, 256, True), (5, 8, 257, False), (5, 512, 1025, True), (2**14, 257, 1025, False)],
+)
+def test_only_small_logits_are_stored(device, frames, features, classes, is_stored):
+    input, weight = (torch.zeros(rows, features, device=device) for rows in (frames, classes))
+    with _plans.recorded() as plans:
+        seqfuse.linear_ctc_loss(input, weight, None, torch.tensor([1]), [5], [1])
+    assert ("stored" in plans[0]) == is_stored
+
+
+@pytest.mark.cuda
+def test_logits_that_would_take_200_gigabytes():
+    floats, integers = random_problem(500, 1, 64, 2**15 + 1, 20)
+    floats = [x.to("cuda", torch.bfloat16) for x in floats]
+
+    def repeated(input, *layer):
+        many = (x.expand(6400, *x.shape[1:]) for x in integers)
+        return seqfuse.linear_ctc_loss(input.expand(-1, 6400, -1), *layer, *many)
+
+    got = with_gradients(repeated, floats)
+    want = with_gradients(seqfuse.linear_ctc_loss, [x.double() for x in floats], *integers)
+    assert max(map(relative_error, got, want)) < GRADIENT_ERRORS[torch.bfloat16]
 
 
 def test_small_float16_probabilities_still_reach_the_weights(device):
@@ -161,7 +203,20 @@ def test_classes_masked_by_their_bias(device, dtype, mask):
 
 
 @pytest.mark.usefixtures("every_strategy")
-def test_a_bad_label_is_named(device):
-    floats = [torch.randn(shape, device=device) for shape in [(5, 2, 4), (3, 4), (3,)]]
-    with pytest.raises(RuntimeError, match="linear_ctc_loss: targets has label 3 in sample 1"):
-        seqfuse.linear_ctc_loss(*floats, torch.tensor([[1], [3]]), [5, 5], [1, 1])
+@pytest.mark.parametrize("dtype", [torch.half, torch.float], ids=str)
+def test_a_bad_label_is_named(device, dtype):
+    floats = [torch.randn(shape, device=device).to(dtype) for shape in [(5, 2, 4), (9, 4), (9,)]]
+    with pytest.raises(RuntimeError, match="linear_ctc_loss: targets has label 9 in sample 1"):
+        seqfuse.linear_ctc_loss(*floats, torch.tensor([[1], [9]]), [5, 5], [1, 1])
+
+
+@pytest.mark.cuda
+def test_a_label_among_the_added_classes_is_an_assert_on_the_gpu():
+    run = run_python(
+        "import torch, seqfuse; torch.set_default_device('cuda')\n"
+        "floats = torch.ones(5, 2, 4).half(), torch.ones(9, 4).half(), None\n"
+        "integers = torch.tensor([[1], [9]]), torch.tensor([5, 5]), torch.tensor([1, 1])\n"
+        "print(seqfuse.linear_ctc_loss(*floats, *integers).item())"
+    )
+    assert run.returncode != 0
+    assert "ctc_loss: targets has label 9 in sample 1" in run.stdout + run.stderr

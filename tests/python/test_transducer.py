@@ -119,6 +119,20 @@ def test_more_tiles_than_the_gpu_has_blocks(shape, dtype, strategy):
     assert all(map(torch.equal, got, again))
 
 
+@pytest.mark.cuda
+def test_logits_that_would_take_200_gigabytes():
+    floats, integers = random_joiner(1, 100, 49, 64, 2**15 + 1)
+    floats = [x.to("cuda", torch.bfloat16) for x in floats]
+
+    def repeated(encoded, predicted, *layer):
+        many = [x.expand(640, *x.shape[1:]) for x in (encoded, predicted, *integers)]
+        return seqfuse.joint_rnnt_loss(*many[:2], *layer, *many[2:])
+
+    got = with_gradients(repeated, floats)
+    want = with_gradients(seqfuse.joint_rnnt_loss, [x.double() for x in floats], *integers)
+    assert max(map(relative_error, got, want)) < GRADIENT_ERRORS[torch.bfloat16]
+
+
 @pytest.mark.parametrize("classes", [5, 300])
 def test_so_many_cells_that_a_warp_takes_several(device, classes):
     logits, integers = random_logits(6, 1500 // classes + 80, 40, classes, scale=3)
