@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 
 #include "autograd/composite.h"
+#include "autograd/edges.h"
 #include "autograd/transducer_composite.h"
 
 namespace seqfuse::autograd {
@@ -92,9 +93,7 @@ class ArcScores : public torch::autograd::Function<ArcScores> {
       });
     } else {
       drivers::ArcNeeds needs{};
-      size_t edge = 0;  // only the defined operands have one
-      for (size_t i = 0; i < needs.size(); ++i)
-        needs[i] = operands[i].defined() && context->needs_input_grad(edge++);
+      std::copy_n(wanted_gradients(*context, operands).begin(), needs.size(), needs.begin());
       const at::AutoDispatchBelowADInplaceOrView guard;
       const auto [input, predicted, weight, bias] = options.pass(operands, [&](const auto&... all) {
         return ops::arc_scores_backward().call(upstream[0], saved[7], saved[8], all..., needs);
