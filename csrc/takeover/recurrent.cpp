@@ -33,7 +33,11 @@ void copy_what_stock_frees(RecurrentCall& call, at::ScalarType compute_type) {
     if (tensor.defined() && (tensor.scalar_type() != compute_type || (is_unneeded && !is_cudnn)))
       freed.push_back(&tensor);
   };
-  add(call.input, !call.weights[0].requires_grad() || (!is_step && !call.input.is_contiguous()));
+  if (!is_step && call.input.scalar_type() != compute_type) {
+    call.input = call.input.to(compute_type);  // which spares each pass its own conversion
+  } else {
+    add(call.input, !call.weights[0].requires_grad() || (!is_step && !call.input.is_contiguous()));
+  }
   add(call.h, !call.weights[1].requires_grad());
   if (!is_step) add(call.c, false);
   for (at::Tensor& weight : call.weights) {
