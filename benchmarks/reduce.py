@@ -10,7 +10,6 @@ import random
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from itertools import pairwise, product
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -75,25 +74,6 @@ LISTS: dict[str, list[Shape]] = {
 def training(function: Callable[[], Tensor], leaves: Sequence[Tensor]) -> Step:
     upstream = torch.ones_like(function())
     return lambda: torch.autograd.grad(function(), leaves, upstream)
-
-
-def without_autograd(leaves: Sequence[Tensor]) -> Step:
-    """The L2 loss of a list and its gradients, by calling the two operators."""
-    values, backward = [leaf.detach() for leaf in leaves], torch.ops.seqfuse._reduce_list_backward
-    return lambda: backward(seqfuse.l2_loss(values), values, None, "l2_loss", 2, packed=True)
-
-
-class Idle(torch.autograd.Function):
-    """Computes nothing, and so times what autograd itself spends on a list of leaves."""
-
-    @staticmethod
-    def forward(ctx: Any, gradients: Sequence[Tensor], *_: Tensor) -> Tensor:
-        ctx.gradients = gradients
-        return gradients[0].new_empty(())
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.gradients
 
 
 class Benchmark:
@@ -209,9 +189,6 @@ class Benchmark:
             exact = peers["cat"]([p.detach().double() for p in parameters])
             details = {"error": relative_error(seqfuse.l2_loss(parameters), exact)}
             ours = self.timer.wall_time(training(partial(seqfuse.l2_loss, parameters), parameters))
-            idle = partial(Idle.apply, [p.detach() for p in parameters], *parameters)
-            details["autograd alone"] = self.timer.wall_time(training(idle, parameters))
-            details["operators alone"] = self.timer.wall_time(without_autograd(parameters))
             for way, function in peers.items():
                 peer = self.timer.wall_time(training(partial(function, parameters), parameters))
                 self.report.add(Row(f"L2 of a list, {way}", f"{name} {dtype}", ours, peer, details))
