@@ -26,8 +26,6 @@ struct Statistic {
 
   bool is_linear() const { return kind == kSum || kind == kMean; }
   bool is_extreme() const { return kind == kNorm && std::isinf(order); }
-  // Whether the result for one element is its magnitude.
-  bool is_magnitude_of_one() const { return kind == kNorm && order != 0; }
   bool has_identity() const { return !is_extreme() && !(kind == kNorm && order < 0); }
 };
 
@@ -142,20 +140,16 @@ inline void check_companion(const char* op, const char* name, const at::Tensor& 
   check_device(op, name, tensor, input.device());
 }
 
-// What a backward operator is given, once checked. `norm` is undefined for an L2 loss.
-struct Upstream {
-  at::Tensor grad, norm;
-};
-
-inline Upstream check_upstream(const Statistic& statistic, const at::Tensor& grad,
-                               const std::optional<at::Tensor>& result, c10::SymIntArrayRef sizes,
-                               const at::Tensor& input) {
+// Checks what a backward operator is given. Gives the norm, which is undefined for an L2 loss.
+inline at::Tensor check_upstream(const Statistic& statistic, const at::Tensor& grad,
+                                 const std::optional<at::Tensor>& result, c10::SymIntArrayRef sizes,
+                                 const at::Tensor& input) {
   TORCH_CHECK_VALUE(!statistic.is_linear(), statistic.name, ": has no backward operator");
   check_companion(statistic.name, "grad", grad, sizes, input);
-  if (statistic.kind != Statistic::kNorm) return {grad, {}};
+  if (statistic.kind != Statistic::kNorm) return {};
   TORCH_CHECK_VALUE(is_given(result), statistic.name, ": result is missing, but is needed");
   check_companion(statistic.name, "result", *result, sizes, input);
-  return {grad, *result};
+  return *result;
 }
 
 inline void check_finite(const at::Tensor& norm) {

@@ -30,8 +30,8 @@ struct Kernels {
     const c10::DeviceGuard guard(input.device());
     const int64_t count = input.numel() / result.numel();
     Statistic statistic = checked.statistic;
-    if (count == 1 && statistic.is_magnitude_of_one()) {
-      statistic.order = 1;  // exact, and the fastest
+    if (count == 1 && statistic.kind == Statistic::kNorm && statistic.order != 0) {
+      statistic.order = 1;  // the magnitude, exactly and at the least cost
       if (input.numel() >= backend->fewest_for_abs && input.dtype() == result.dtype()) {
         at::Tensor alike = result.view(input.sizes());
         at::abs_out(alike, input);
@@ -47,15 +47,15 @@ struct Kernels {
                              const std::optional<at::Tensor>& result, std::string_view op,
                              double ord, at::IntArrayRef dim, bool keepdim) const {
     const args::AxisReduction checked = args::check_reduce(input, op, ord, dim, keepdim, {});
-    const auto [weight, norm] =
+    const at::Tensor norm =
         args::check_upstream(checked.statistic, grad, result, checked.result_sizes, input);
     at::Tensor gradient = at::empty_like(input);
     if (backend == nullptr || input.numel() == 0) return gradient;
     const c10::DeviceGuard guard(input.device());
     if (grad.numel() == 1 && input.is_non_overlapping_and_dense()) {
-      differentiate_list(*backend, checked.statistic, weight, input, norm, gradient);
+      differentiate_list(*backend, checked.statistic, grad, input, norm, gradient);
     } else {
-      differentiate_axes(*backend, checked, weight, input, norm, gradient);
+      differentiate_axes(*backend, checked, grad, input, norm, gradient);
     }
     return gradient;
   }
@@ -75,14 +75,14 @@ struct Kernels {
                                double ord, bool packed) const {
     const Statistic statistic = args::check_statistic(op, ord);
     args::check_list({Statistic::kL2Loss, statistic.name, 2}, inputs);  // which may all be empty
-    const auto [weight, norm] = args::check_upstream(statistic, grad, result, {}, inputs[0]);
+    const at::Tensor norm = args::check_upstream(statistic, grad, result, {}, inputs[0]);
     Tensors gradients = packed && backend != nullptr ? pack_small(inputs) : Tensors(inputs.size());
     for (size_t i = 0; i < inputs.size(); ++i) {
       if (!gradients[i].defined()) gradients[i] = at::empty_like(inputs[i]);
     }
     if (backend == nullptr) return gradients;
     const c10::DeviceGuard guard(grad.device());
-    differentiate_list(*backend, statistic, weight, inputs, norm, gradients);
+    differentiate_list(*backend, statistic, grad, inputs, norm, gradients);
     return gradients;
   }
 
