@@ -124,8 +124,8 @@ def test_tf32_follows_matmuls_switch():
 
 @pytest.mark.cuda
 def test_new_sizes_and_masks_compile_nothing(monkeypatch):
-    sources, compiled = set(), cuda.compiled
-    monkeypatch.setattr(cuda, "compiled", lambda text, *a: sources.add(text) or compiled(text, *a))
+    sources, compiled = set(), cuda._compiled
+    monkeypatch.setattr(cuda, "_compiled", lambda text, *a: sources.add(text) or compiled(text, *a))
     for steps, batch in [(3, 6), (9, 1), (4, 24), (1, 200)]:
         x, states = problem(GPU, [24], shape=(steps, batch, D))
         assert_equals_loop(example("LiGRU", 24, batch).to(x), x, states)

@@ -176,6 +176,30 @@ def test_a_cell_that_takes_numbers_from_outside_gets_the_loops(source):
     assert output.equal(loop(make(), X, H0)[0])
 
 
+def test_a_method_is_blamed_only_for_what_it_names():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gru, self.batches, self._log = nn.GRUCell(8, 8).double(), iter(X), []
+
+        @property
+        def log(self):
+            return self._log
+
+        def quiet(self, x, h):
+            return self.gru(x, h)
+
+        def noisy(self, x, h):
+            self.log.append(h)
+            return self.quiet(x, h)
+
+    model = Model()
+    torch.testing.assert_close(seqfuse.scan(model.quiet, X, H0)[0], loop(model.gru, X, H0)[0])
+    with pytest.warns(UserWarning, match="changes a Python object"):
+        seqfuse.scan(model.noisy, X, H0)
+    assert len(model.log) == len(X)
+
+
 def test_a_cell_that_differs_from_call_to_call_is_not_fused():
     with pytest.warns(UserWarning, match="the same at every call"):
         output, _ = seqfuse.scan(lambda _, h: h * 0 + time.perf_counter_ns(), X, H0)

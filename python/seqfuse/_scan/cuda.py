@@ -21,7 +21,7 @@ _TILE = 8
 _WEIGHT_REGISTERS = (128, 96, 64, 32)  # the next is tried while registers spill
 _HARMLESS_SPILL = 16  # bytes
 
-_load = cache(Kernel)
+_compiled, _load = cache(compiled), cache(Kernel)  # even where no file can be kept
 
 
 def layouts(
@@ -53,7 +53,7 @@ def build(
         if sum(overflow for _, overflow in trial.weights(program)) > shared_bytes:
             break
         source = CellSource(program, trial)
-        binary = compiled(source.text, architecture)
+        binary = _compiled(source.text, architecture)
         if binary.sizes[0] > shared_bytes:
             break
         best = source, binary

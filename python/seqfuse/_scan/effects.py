@@ -1,25 +1,30 @@
-"""Notices, and undoes, what a call of a cell changes among the Python objects that it can reach."""
+"""Notices, and undoes, what a call of a cell changes among the Python objects that it can reach.
+
+An attribute counts as reached once the code found so far names it. So a cell that is a method of a
+large model is not blamed for that model's trainer or data loader."""
 
 import functools
 import io
 import pickle
 import random
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
 from operator import is_
 from types import BuiltinMethodType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
-from seqfuse._scan.graph import Unfusable
+from seqfuse._scan.graph import Unfusable, names
 
 _MOST_OBJECTS = 4000
 _MOST_ITEMS = 64  # of a longer container, only the length is watched
 _ABSENT = object()
 _PLAIN = {int, float, bool, str, bytes, type(None), Tensor, nn.Parameter}
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
-_WATCHED = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+_WATCHED = ("_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+_CALLED_UNNAMED = names("forward __call__ __getattr__ __getitem__ __setitem__ __iter__")
+_REACH_ANY = names("getattr vars __dict__ _modules children modules named_children named_modules")
 _LIBRARIES = ("torch", "seqfuse", "builtins", "abc", "typing", "logging", "threading", "numpy")
 
 
@@ -27,8 +32,15 @@ def _is_users(definition: Any) -> bool:
     return str(definition.__module__).partition(".")[0] not in _LIBRARIES
 
 
-def _users_classes(item: object) -> Iterator[type]:
-    return filter(_is_users, type(item).__mro__)
+@functools.lru_cache(maxsize=1024)
+def _users_classes(kind: type) -> tuple[type, ...]:
+    return tuple(filter(_is_users, kind.__mro__))
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_stock_code(kind: type) -> bool:
+    """That is not read here, and may call any of a module's children."""
+    return any(c is not nn.Module and c.__module__.startswith("torch.") for c in kind.__mro__)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -51,6 +63,8 @@ class Snapshot:
         self._variables: list[tuple[CellType, object]] = []
         self._globals: list[tuple[dict[str, Any], str, object]] = []
         self._generators: list[tuple[Callable[[], Any], Callable[[Any], None], Any]] = []
+        self._names = set(_CALLED_UNNAMED)
+        self._unnamed: dict[str, list[object]] = defaultdict(list)
         found = [cell]
         seen: set[int] = set()
         for item in found:  # which grows
@@ -68,9 +82,14 @@ class Snapshot:
         elif isinstance(item, nn.Module):
             attributes = vars(item)
             self._copies.append((attributes, attributes.copy()))
-            found += [attributes[name] for name in attributes.keys() - _OF_EVERY_MODULE]
             found += filter(None, map(attributes.get, _WATCHED))
-            found += _users_classes(item)
+            found += _users_classes(type(item))
+            own = [(name, attributes[name]) for name in attributes.keys() - _OF_EVERY_MODULE]
+            if _has_stock_code(type(item)):
+                found += [item._modules or None, *(value for _, value in own)]
+            else:
+                self._copies.append((item._modules, dict(item._modules)))
+                self._offer([*own, *item._modules.items()], found)
         elif isinstance(item, FunctionType):
             if _is_users(item) and item.__name__ != "__init__":
                 self._visit_function(item, found)
@@ -79,8 +98,9 @@ class Snapshot:
         elif isinstance(item, type):
             if _is_users(item):
                 self._copies.append((item, dict(vars(item))))
-                found += [value for name, value in vars(item).items() if name[:2] != "__"]
-                found.append(vars(item).get("__call__"))
+                self._offer(vars(item).items(), found)
+        elif isinstance(item, (property, staticmethod, classmethod)):
+            found.append(item.fget if isinstance(item, property) else item.__func__)
         elif isinstance(item, (MethodType, BuiltinMethodType)):
             found += (item.__self__, getattr(item, "__func__", None))
         elif isinstance(item, functools.partial):
@@ -89,7 +109,14 @@ class Snapshot:
             if isinstance(item, Iterator) and not isinstance(item, io.IOBase):
                 raise Unfusable("can reach an iterator outside itself")
             if _is_users(type(item)) and hasattr(item, "__dict__"):
-                found += (vars(item), *_users_classes(item))
+                self._copies.append((vars(item), vars(item).copy()))
+                found += _users_classes(type(item))
+                self._offer(vars(item).items(), found)
+
+    def _offer(self, attributes: Iterable[tuple[str, object]], found: list[object]) -> None:
+        reaches_any = not self._names.isdisjoint(_REACH_ANY)
+        for name, value in attributes:
+            (found if reaches_any or name in self._names else self._unnamed[name]).append(value)
 
     def _visit_generator(self, item: Any) -> bool:
         """Of random numbers, but not PyTorch's."""
@@ -110,11 +137,14 @@ class Snapshot:
         for variable in function.__closure__ or ():
             self._variables.append((variable, value := _contents(variable)))
             found.append(value)
-        space, names = function.__globals__, _names_in(function.__code__)
-        for name in space.keys() & names:
+        space, named = function.__globals__, _names_in(function.__code__)
+        self._names |= named
+        for name in list(self._unnamed) if named & _REACH_ANY else self._unnamed.keys() & named:
+            found += self._unnamed.pop(name)
+        for name in space.keys() & named:
             self._globals.append((space, name, value := space[name]))
             found.append(value)
-            if "random" in names and isinstance(value, ModuleType) and value.__name__ == "numpy":
+            if "random" in named and isinstance(value, ModuleType) and value.__name__ == "numpy":
                 found.append(value.random)
         found += (function.__defaults__, vars(function) or None)
 
