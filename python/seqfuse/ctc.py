@@ -108,7 +108,7 @@ def linear_ctc_loss(
     reduction: str = "mean",
     zero_infinity: bool = False,
 ) -> Tensor:
-    """`ctc_loss(F.linear(input, weight, bias), ...)`, without storing logits of over 256 classes.
+    """`ctc_loss(F.linear(input, weight, bias), ...)`, without storing the logits unless small.
 
     `input` is `(T, N, D)` or `(T, D)`, `weight` is `(C, D)`, and `bias` is `(C,)` or None. Frames
     past a length are ignored, NaN too. The other arguments are those of `ctc_loss`.
