@@ -20,7 +20,7 @@ import torch
 
 import seqfuse
 from harness import Step, geometric_mean, log_uniform
-from recurrent_shapes import AUDIO_SHAPES, SHAPES
+from recurrent_shapes import AUDIO_SHAPES, LARGE_SHAPES, SHAPES
 from seqfuse import _plans
 
 SOURCE = Path(__file__).resolve().parents[1] / "csrc/cuda/recurrent/fitted_plan_costs.cpp"
@@ -42,6 +42,11 @@ CHOICES = [
         for tiling in [f"tiles {n}" for n in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)]
         + [f"members {n}" for n in (1, 2, 4, 6)]
     ),
+    *(
+        f"throughput members {members} tiles {tiles} fused_input {fuses}"
+        for members, tiles, fuses in itertools.product((16, 24, 32), (1, 2), (0, 1))
+    ),
+    *(f"streamed members {members}" for members in (16, 32, 64)),
 ]
 MOST_PLANS = 9  # of one pass
 LONGEST_PASS = 2500  # µs
@@ -74,7 +79,7 @@ def read_constants() -> list[float]:
 
 def draw_layer(generator: Random) -> Layer:
     spread = partial(log_uniform, generator)
-    batch, hidden, directions = spread(1, 2048), 8 * spread(3, 300), generator.randint(1, 2)
+    batch, hidden, directions = spread(1, 8192), 8 * spread(3, 300), generator.randint(1, 2)
     many = min(max(10**7 // (batch * hidden * directions), 16), spread(40, 300))
     steps = generator.choice([1, generator.randint(1, 4), *[many] * 4])
     sizes = steps, batch, 8 * spread(2, 128), hidden, directions
@@ -83,7 +88,7 @@ def draw_layer(generator: Random) -> Layer:
 
 def named_layers() -> Iterator[Layer]:
     """Those of real models, which the benchmarks time too."""
-    shapes = [*SHAPES.values(), *AUDIO_SHAPES.values()]
+    shapes = [*SHAPES.values(), *AUDIO_SHAPES.values(), *LARGE_SHAPES.values()]
     for cell, dtype, shape in itertools.product(CELLS, ["float16", "float32"], shapes):
         sizes = min(shape.steps, 200), shape.batch, shape.features, shape.hidden, shape.directions
         yield Layer(cell, dtype, 1, *sizes)

@@ -168,7 +168,7 @@ def time_short(report: Report, options: Options, dtype: str) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argument_parser(__doc__, FIELDS, SHAPES | AUDIO_SHAPES | CUDNN_SHAPES | LARGE_SHAPES)
     parser.add_argument("--cell", choices=CELLS, default="lstm")
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
+    parser.add_argument("--modes", nargs="+", choices=MODES)
     parser.add_argument("--large", action="store_true", help="large batches, named or random")
     parser.add_argument("--eager", action="store_true", help="training's eager time as well")
     parser.add_argument("--exact", action="store_true", help="turn TF32 off")
@@ -179,11 +179,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("this script times a GPU; lstm_cpu.py times the CPU")
     if options.proj_size and options.cell != "lstm":
         parser.error("--proj-size needs --cell lstm")
+    options.modes = options.modes or (["training", "inference"] if options.large else MODES)
     torch.backends.cudnn.allow_tf32 = not options.exact
     dtypes = options.dtypes or ["fp16", "bf16", "fp32"]
     named = shapes_in_the_mean(options.cell) | (CUDNN_SHAPES if options.cell == "lstm" else {})
     named, draw = (LARGE_SHAPES, draw_large_shape) if options.large else (named, draw_shape)
-    report = Report(options.cell, options)
+    report = Report(f"{options.cell}_large" if options.large else options.cell, options)
     planner = "rnn_tanh" if options.cell == "rnn" else options.cell
     with _plans.forced(planner, "", **CARDS.get(options.card, {})):
         for dtype in dtypes:

@@ -64,8 +64,9 @@ function(seqfuse_use_toolkit kernels glue)
   # A spill doubles a persistent kernel's time. Their lists are tuned for sm_90, and in a build for
   # that alone, a spill is a warning, and so with SEQFUSE_WERROR an error.
   if(CMAKE_CUDA_ARCHITECTURES MATCHES "^90a-real(;90-virtual)?$")
-    set(persistent forward.cu backward.cu solo/kernels.cu)
-    list(TRANSFORM persistent PREPEND ${PROJECT_SOURCE_DIR}/csrc/cuda/recurrent/persistent/)
+    set(persistent persistent/forward.cu persistent/backward.cu persistent/solo/kernels.cu
+      throughput/forward.cu throughput/backward.cu)
+    list(TRANSFORM persistent PREPEND ${PROJECT_SOURCE_DIR}/csrc/cuda/recurrent/)
     set_property(SOURCE ${persistent} PROPERTY COMPILE_OPTIONS -Xptxas=--warn-on-spills)
   endif()
   # Keeps a wheel small. Before CUDA 13, it would ask for a newer driver.

@@ -40,27 +40,23 @@ void check_operand(const RecurrentLayer& layer, const char* name, const at::Tens
 
 // From the stock modules' order: for each direction weight_ih, weight_hh, [bias_ih, bias_hh],
 // [weight_hr].
-std::array<RecurrentWeights, 2> group_weights(const RecurrentLayer& layer, at::TensorList weights,
-                                              bool has_bias) {
-  const int64_t directions = layer.directions;
-  const int64_t plain = directions * (has_bias ? 4 : 2), count = std::ssize(weights);
-  TORCH_CHECK(
-      count == plain || (layer.cell.has_own_state && count == plain + directions),
-      layer.cell.module, ": a layer has ", count, " weights, but needs ", plain,
-      layer.cell.has_own_state ? c10::str(", or ", plain + directions, " with projections") : "");
-  std::array<RecurrentWeights, 2> groups;
+void group_weights(RecurrentLayer& layer, at::TensorList weights, bool has_bias) {
+  const int64_t each = has_bias ? 4 : 2, count = std::ssize(weights);
+  const bool is_stack = layer.directions == 1 && count > each && count % each == 0;
+  if (!is_stack) check_weight_count(layer.cell, count, has_bias, layer.directions);
   const auto* next = weights.begin();
-  for (int64_t direction = 0; direction < directions; ++direction) {
-    RecurrentWeights& group = groups[direction];
+  const auto take = [&](RecurrentWeights& group) {
     group.input = *next++;
     group.hidden = *next++;
     if (has_bias) {
       group.input_bias = *next++;
       group.hidden_bias = *next++;
     }
-    if (count > plain) group.projection = *next++;
-  }
-  return groups;
+    if (!is_stack && count > layer.directions * each) group.projection = *next++;
+  };
+  for (int64_t direction = 0; direction < layer.directions; ++direction)
+    take(layer.weights[direction]);
+  while (next != weights.end()) take(layer.upper_weights.emplace_back());
 }
 
 void check_weights(const RecurrentLayer& layer) {
@@ -75,9 +71,8 @@ void check_weights(const RecurrentLayer& layer) {
               ": weight_ih has shape ", first.input.sym_sizes(), " and weight_hh ",
               first.hidden.sym_sizes(),
               ", but the input, hidden and projection sizes need to be positive");
-  for (int64_t direction = 0; direction < layer.directions; ++direction) {
-    const RecurrentWeights& weights = layer.weights[direction];
-    check_operand(layer, "weight_ih", weights.input, {rows, features});
+  const auto check = [&](const RecurrentWeights& weights, const c10::SymInt& inputs) {
+    check_operand(layer, "weight_ih", weights.input, {rows, inputs});
     check_operand(layer, "weight_hh", weights.hidden, {rows, outputs});
     if (layer.has_bias()) {
       check_operand(layer, "bias_ih", weights.input_bias, {rows});
@@ -86,7 +81,10 @@ void check_weights(const RecurrentLayer& layer) {
     if (layer.has_projection()) {
       check_operand(layer, "weight_hr", weights.projection, {outputs, hidden});
     }
-  }
+  };
+  for (int64_t direction = 0; direction < layer.directions; ++direction)
+    check(layer.weights[direction], features);
+  for (const RecurrentWeights& weights : layer.upper_weights) check(weights, hidden);
 }
 
 void check_sequences(const RecurrentLayer& layer) {
@@ -102,6 +100,9 @@ void check_sequences(const RecurrentLayer& layer) {
   TORCH_CHECK(input.sym_size(-1) == features, layer.cell.module, ": input has ", input.sym_size(-1),
               " features, but needs input_size = ", features);
   check_operand(layer, "input", input, input.sym_sizes());
+  TORCH_CHECK(layer.layers() == 1 || (!input.is_cpu() && input.dim() == 3 && !layer.reverse &&
+                                      !layer.lengths.defined() && !layer.resets.defined()),
+              layer.cell.module, ": only plain sequences on a GPU take several layers at once");
   if (is_packed_sequence) {
     TORCH_CHECK(!layer.lengths.defined() && !layer.resets.defined(), layer.cell.module,
                 ": lengths and resets need a padded input, but the input is a PackedSequence");
@@ -135,10 +136,10 @@ void check_state(const RecurrentLayer& layer) {
   if (!layer.has_state()) return;
   check_rank(layer, "h_0", layer.h_0, 3);
   const at::Tensor& recurrent = layer.weights[0].hidden;
-  const c10::SymInt batch = layer.sym_batch();
-  check_operand(layer, "h_0", layer.h_0, {layer.directions, batch, recurrent.sym_size(1)});
+  const c10::SymInt batch = layer.sym_batch(), rows = layer.directions * layer.layers();
+  check_operand(layer, "h_0", layer.h_0, {rows, batch, recurrent.sym_size(1)});
   if (!layer.cell.has_own_state) return;
-  check_operand(layer, "c_0", layer.c_0, {layer.directions, batch, layer.sym_hidden()});
+  check_operand(layer, "c_0", layer.c_0, {rows, batch, layer.sym_hidden()});
 }
 
 void check_length_values(const RecurrentLayer& layer) {
@@ -175,6 +176,13 @@ at::Tensor contiguous_int64(const at::Tensor& tensor) {
 }
 
 }  // namespace
+
+void check_weight_count(const CellTraits& cell, int64_t count, bool has_bias, int64_t directions) {
+  const int64_t plain = directions * (has_bias ? 4 : 2);
+  TORCH_CHECK(count == plain || (cell.has_own_state && count == plain + directions), cell.module,
+              ": a layer has ", count, " weights, but needs ", plain,
+              cell.has_own_state ? c10::str(", or ", plain + directions, " with projections") : "");
+}
 
 void check_direction(const CellTraits& cell, bool bidirectional, bool reverse) {
   TORCH_CHECK(!(reverse && bidirectional), cell.module,
@@ -240,7 +248,7 @@ RecurrentLayer check_recurrent_shapes(
   layer.is_ragged = !ragged.empty();
   layer.packs_output = packs_output;
   if (layer.is_ragged) std::tie(layer.steps, layer.frames) = std::pair(ragged[0], ragged[1]);
-  layer.weights = group_weights(layer, weights, has_bias);
+  group_weights(layer, weights, has_bias);
   check_weights(layer);
   check_sequences(layer);
   check_state(layer);

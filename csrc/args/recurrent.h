@@ -17,6 +17,10 @@
 // `ragged` is empty, or with `lengths` on the host, the padded number of steps and the lengths'
 // sum. No padding is then saved, and the input and the output may each be packed, longest sequence
 // first.
+//
+// On a GPU, `weights` may go on with those of further layers, which then run as a pipeline. The
+// states have a row for each layer. Such a stack has one direction, forward, and no lengths, resets
+// or projections.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -24,6 +28,7 @@
 #include <array>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "core/cells/traits.h"
 #include "core/integer.h"
@@ -52,11 +57,13 @@ struct RecurrentLayer {
   at::Tensor batch_sizes;  // [steps] int64, contiguous, on the CPU, values checked
   at::Tensor resets;       // [steps, batch] bool, on the input's device
   std::array<RecurrentWeights, 2> weights;
+  std::vector<RecurrentWeights> upper_weights;  // of a stack's further layers
   at::ScalarType dtype, state_dtype;
   int64_t steps, batch, frames;  // frames is steps * batch if padding is saved
   int64_t features, hidden, outputs, directions;
   bool reverse, is_ragged, packs_output;
 
+  int64_t layers() const { return 1 + std::ssize(upper_weights); }
   bool has_packed_input() const { return input.dim() == 2; }
   bool has_state() const { return h_0.defined(); }
   bool has_bias() const { return weights[0].input_bias.defined(); }
@@ -81,6 +88,9 @@ RecurrentLayer check_recurrent_shapes(
 
 // The other checks. Sets the other sizes.
 void check_recurrent_values(RecurrentLayer& layer);
+
+// Of one layer.
+void check_weight_count(const CellTraits& cell, int64_t count, bool has_bias, int64_t directions);
 
 void check_direction(const CellTraits& cell, bool bidirectional, bool reverse);
 

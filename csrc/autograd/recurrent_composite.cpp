@@ -80,17 +80,19 @@ std::pair<at::Tensor, at::Tensor> run_cell(const CellTraits& cell, const at::Ten
 }
 
 std::array<at::Tensor, 3> run_direction(const args::RecurrentLayer& layer,
-                                        const PaddedFrames& frames, int64_t direction) {
+                                        const PaddedFrames& frames, int64_t direction,
+                                        int64_t depth) {
   const auto widen = [&](const at::Tensor& tensor) {
     return tensor.defined() ? tensor.to(frames.input.scalar_type()) : tensor;
   };
-  const args::RecurrentWeights& weights = layer.weights[direction];
+  const args::RecurrentWeights& weights =
+      depth == 0 ? layer.weights[direction] : layer.upper_weights[depth - 1];
   const at::Tensor recurrent = widen(weights.hidden), bias = widen(weights.hidden_bias);
   const at::Tensor projection = widen(weights.projection);
   const std::vector<at::Tensor> sums =
       at::linear(frames.input, widen(weights.input), widen(weights.input_bias)).unbind();
   const auto initial = [&](const at::Tensor& given, const c10::SymInt& width) {
-    return given.defined() ? widen(given[direction])
+    return given.defined() ? widen(given[direction + depth])
                            : frames.input.new_zeros_symint({frames.input.sym_size(1), width});
   };
   at::Tensor h = initial(layer.h_0, recurrent.sym_size(1));
@@ -123,15 +125,20 @@ std::array<at::Tensor, 3> run_direction(const args::RecurrentLayer& layer,
 
 std::array<at::Tensor, 3> composite_recurrent_layer(const args::RecurrentLayer& layer) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const PaddedFrames frames = pad(layer);
-  std::vector<at::Tensor> outputs, h_n, c_n;
-  for (int64_t direction = 0; direction < layer.directions; ++direction) {
-    const auto [output, h, c] = run_direction(layer, frames, direction);
-    outputs.push_back(output);
-    h_n.push_back(h);
-    c_n.push_back(c);
+  PaddedFrames frames = pad(layer);
+  at::Tensor output;
+  std::vector<at::Tensor> h_n, c_n;
+  for (int64_t depth = 0; depth < layer.layers(); ++depth) {
+    if (depth > 0) frames.input = output.to(frames.input.scalar_type());
+    std::vector<at::Tensor> outputs;
+    for (int64_t direction = 0; direction < layer.directions; ++direction) {
+      const auto [own, h, c] = run_direction(layer, frames, direction, depth);
+      outputs.push_back(own);
+      h_n.push_back(h);
+      c_n.push_back(c);
+    }
+    output = at::cat(outputs, 2).to(layer.dtype);
   }
-  at::Tensor output = at::cat(outputs, 2).to(layer.dtype);
   if (layer.packs_output) output = output.flatten(0, 1).index_select(0, frames.rows);
   return {output, at::stack(h_n).to(layer.h_n_dtype()),
           layer.cell.has_own_state ? at::stack(c_n).to(layer.state_dtype)

@@ -24,16 +24,20 @@ OutputShapes output_shapes(const RecurrentLayer& layer, bool save) {
   const c10::SymInt steps = layer.is_ragged ? layer.steps : input.sym_size(0);
   const c10::SymInt frames =
       layer.is_ragged ? layer.frames : steps * (layer.has_packed_input() ? 1 : batch);
-  const c10::SymInt saved_frames = save ? frames : 0;
+  const c10::SymInt saved_frames = save ? frames * layer.layers() : 0;
+  const c10::SymInt inner_rows =
+      save && layer.layers() > 1
+          ? ceil_div((frames + batch) * (layer.layers() - 1), layer.cell.sums())
+          : 0;
+  const c10::SymInt rows = directions * layer.layers();
   const c10::SymInt saved_width = directions * ((hidden + args::kHiddenMultiple - 1) /
                                                 args::kHiddenMultiple * args::kHiddenMultiple);
   auto output = layer.packs_output ? c10::SymDimVector{frames} : c10::SymDimVector{steps, batch};
   output.push_back(directions * outputs);
   return {output,
-          {directions, batch, outputs},
-          layer.cell.has_own_state ? c10::SymDimVector{directions, batch, hidden}
-                                   : c10::SymDimVector{0},
-          {saved_frames, saved_width * layer.cell.sums()},
+          {rows, batch, outputs},
+          layer.cell.has_own_state ? c10::SymDimVector{rows, batch, hidden} : c10::SymDimVector{0},
+          {saved_frames + inner_rows, saved_width * layer.cell.sums()},
           {saved_frames, layer.cell.reads_state ? saved_width : 0}};
 }
 
@@ -111,15 +115,18 @@ RecurrentBackwardResult run_recurrent_backward(RecurrentBackward backend, Recurr
     gradients.h_0 = allocate_like(layer.h_0);
     gradients.c_0 = allocate_like(layer.c_0);
   }
-  for (int64_t direction = 0; needs_weights && direction < layer.directions; ++direction) {
+  const auto allocate_weights = [&](const RecurrentWeights& given, RecurrentWeights& result) {
     for (const auto weight :
          {&RecurrentWeights::input, &RecurrentWeights::hidden, &RecurrentWeights::input_bias,
           &RecurrentWeights::hidden_bias, &RecurrentWeights::projection}) {
-      at::Tensor& gradient = gradients.weights[direction].*weight;
-      gradient = allocate_like(layer.weights[direction].*weight);
-      if (gradient.defined()) grad_weights.push_back(gradient);
+      if (needs_weights) result.*weight = allocate_like(given.*weight);
+      if ((result.*weight).defined()) grad_weights.push_back(result.*weight);
     }
-  }
+  };
+  for (int64_t direction = 0; direction < layer.directions; ++direction)
+    allocate_weights(layer.weights[direction], gradients.weights[direction]);
+  for (const RecurrentWeights& given : layer.upper_weights)
+    allocate_weights(given, gradients.upper_weights.emplace_back());
   if (backend != nullptr && layer.frames > 0) {
     upstream.activations = dense_and_aligned(upstream.activations);
     upstream.states = dense_and_aligned(upstream.states);

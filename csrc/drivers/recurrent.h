@@ -16,7 +16,8 @@
 namespace seqfuse::drivers {
 
 // All contiguous. The order of what is saved is the backend's own affair. It is empty unless
-// saving.
+// saving. A stack has each layer's rows in turn, and after the activations, room for the inner
+// layers' outputs and initial states.
 struct RecurrentOutputs {
   at::Tensor output;       // padded or packed, with directions * outputs features, of dtype
   at::Tensor h_n;          // [directions, batch, outputs] of h_n_dtype()
@@ -39,6 +40,7 @@ struct RecurrentUpstream {
 struct RecurrentGradients {
   at::Tensor input, h_0, c_0;
   std::array<args::RecurrentWeights, 2> weights;
+  std::vector<args::RecurrentWeights> upper_weights;
 };
 
 // A backend fills tensors that are already allocated: every element, but of what it saves only

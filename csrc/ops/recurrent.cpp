@@ -8,12 +8,14 @@
 #include <seqfuse/lstm.h>
 #include <seqfuse/rnn.h>
 
+#include <algorithm>
 #include <numeric>
 
 #include "args/recurrent_stack.h"
 #include "core/cells/cells.h"
 #include "ops/autocast.h"
 #include "ops/dispatch.h"
+#include "runtime/cuda_pipeline.h"
 
 namespace seqfuse {
 namespace {
@@ -58,14 +60,14 @@ class Layout {
     return is_unbatched_ ? frames.squeeze(1) : frames_in(frames);
   }
 
-  // One part for each layer.
-  std::vector<at::Tensor> state_in(const char* name, const OptionalTensor& given, int64_t layers,
-                                   int64_t directions) const {
-    if (!is_given(given)) return std::vector<at::Tensor>(layers);
-    args::check_stacked_state(op_, name, *given, is_unbatched_ ? 2 : 3, layers * directions);
+  // In equal parts of `rows` rows.
+  std::vector<at::Tensor> state_in(const char* name, const OptionalTensor& given, int64_t parts,
+                                   int64_t rows) const {
+    if (!is_given(given)) return std::vector<at::Tensor>(parts);
+    args::check_stacked_state(op_, name, *given, is_unbatched_ ? 2 : 3, parts * rows);
     const at::Tensor state =
         is_unbatched_ ? given->unsqueeze(1) : reorder(*given, "sorted_indices", sorted_indices_);
-    return layers == 1 ? std::vector{state} : state.split(directions);
+    return parts == 1 ? std::vector{state} : state.split(rows);
   }
 
   at::Tensor state_out(at::TensorList parts) const {
@@ -105,6 +107,29 @@ at::DimVector ragged_extent(const char* op, const at::Tensor& frames, const Opti
   return {frames.size(0), sum};
 }
 
+// Tracers get a layer at a time. So do frozen layers, which may need no backward pass. A dispatch
+// mode alone changes nothing, since a checkpoint may be repeated outside it.
+bool pipeline_pays(const CellTraits& cell, Precision precision, const at::Tensor& frames,
+                   at::TensorList weights, int64_t layers, bool trains_state) {
+  const auto is_subclass = [](const at::Tensor& tensor) {
+    return !(tensor.key_set() & at::kTensorSubclassLike).empty();
+  };
+  if (!frames.is_cuda() || cuda_pipeline_pays() == nullptr || frames.dim() != 3 ||
+      !weights[1].defined() || weights[1].dim() != 2 || is_subclass(frames) ||
+      std::ranges::any_of(weights, is_subclass) ||
+      c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer)) {
+    return false;
+  }
+  const auto trains_alike = [&](const at::Tensor& weight) {
+    return weight.requires_grad() == weights[0].requires_grad();
+  };
+  const bool trains = at::GradMode::is_enabled() &&
+                      (trains_state || frames.requires_grad() || weights[0].requires_grad());
+  return std::ranges::all_of(weights, trains_alike) &&
+         cuda_pipeline_pays()({cell.kind, args::dtype_of(precision.output), frames.get_device(),
+                               frames.size(0), frames.size(1), weights[1].size(1), layers, trains});
+}
+
 }  // namespace
 
 StackResult ops::stack_layers(const CellTraits& cell, Precision precision, const at::Tensor& input,
@@ -128,13 +153,22 @@ StackResult ops::stack_layers(const CellTraits& cell, Precision precision, const
     args::check_shape(cell.module, "resets", *resets, input.sym_sizes().slice(0, input.dim() - 1));
     cuts = snapshot(layout.frames_in(*resets));
   }
-  const int64_t directions = bidirectional ? 2 : 1, each = std::ssize(weights) / layers;
-  std::vector<at::Tensor> h = layout.state_in("h_0", h_0, layers, directions);
-  std::vector<at::Tensor> c = layout.state_in("c_0", c_0, layers, directions);
+  const int64_t directions = bidirectional ? 2 : 1;
+  args::check_weight_count(cell, std::ssize(weights) / layers, has_bias, directions);
   at::Tensor frames = layout.frames_in(input);
+  const bool drops = training && dropout > 0;
+  const bool is_plain = std::ssize(weights) == layers * (has_bias ? 4 : 2) && !reverse && !drops &&
+                        !is_given(lengths) && !is_given(resets) && !is_given(batch_sizes);
+  const bool trains_state = (h_0 && h_0->requires_grad()) || (c_0 && c_0->requires_grad());
+  const bool is_pipelined = layers > 1 && is_plain &&
+                            pipeline_pays(cell, precision, frames, weights, layers, trains_state);
+  const int64_t calls = is_pipelined ? 1 : layers;
+  const int64_t each = std::ssize(weights) / calls, rows = directions * layers / calls;
+  std::vector<at::Tensor> h = layout.state_in("h_0", h_0, calls, rows);
+  std::vector<at::Tensor> c = layout.state_in("c_0", c_0, calls, rows);
   const at::DimVector ragged = ragged_extent(cell.module, frames, own_lengths, weights);
-  for (int64_t layer = 0; layer < layers; ++layer) {
-    if (layer > 0 && training && dropout > 0) frames = at::dropout(frames, dropout, true);
+  for (int64_t layer = 0; layer < calls; ++layer) {
+    if (layer > 0 && drops) frames = at::dropout(frames, dropout, true);
     const bool packs_output = is_given(batch_sizes) || (!ragged.empty() && layer + 1 < layers);
     // Autograd turns `save` on if there will be a backward pass.
     std::tie(frames, h[layer], c[layer], std::ignore, std::ignore) = ops::recurrent_layer().call(

@@ -5,6 +5,7 @@
 
 #include "core/cells/cells.h"
 #include "cuda/recurrent/persistent/plan.h"
+#include "cuda/recurrent/pipeline/plan.h"
 #include "cuda/recurrent/plan_costs.h"
 
 namespace seqfuse::cuda::recurrent {
@@ -24,7 +25,7 @@ Device h100() {
   return device;
 }
 
-Device l4() { return {{89, 58, 99 * kKiB, 100 * kKiB}}; }
+Device l4() { return {{89, 58, 99 * kKiB, 100 * kKiB, /*has_wgmma=*/false}}; }
 
 Problem problem_of(int64_t batch, int64_t hidden, Dtype dtype = Dtype::kFloat16) {
   constexpr int64_t kSteps = 200;
@@ -136,6 +137,37 @@ TEST(CudaRecurrentPlan, AT4HasNeitherBfloat16NorTf32) {
   EXPECT_EQ(plan_of(problem_of(32, 256, Dtype::kBFloat16), t4).kernel, nullptr);
   const Plan plan = plan_of(problem_of(32, 64, Dtype::kFloat32), t4);
   EXPECT_TRUE(plan.kernel->is_exact && plan.declines_tf32);
+}
+
+TEST(CudaRecurrentPlan, ALargeBatchTakesTheThroughputKernelsOnHopper) {
+  Problem problem = problem_of(2048, 192);
+  const Plan plan = plan_of(problem, h100());
+  EXPECT_EQ(plan.strategy, Strategy::kThroughput);
+  EXPECT_TRUE(plan.fuses_input);
+  EXPECT_GE(plan.groups * plan.tiles * plan.members, problem.batch);
+  EXPECT_LE(plan.shared_bytes, h100().limits.shared_bytes_per_block);
+  EXPECT_NE(plan_of(problem, l4()).strategy, Strategy::kThroughput);
+  problem.features = 2048;  // whose weights do not fit
+  EXPECT_FALSE(plan_of(problem, h100(), {"throughput", {}}).fuses_input);
+  problem.dtype = Dtype::kFloat32;
+  problem.allows_tf32 = false;
+  EXPECT_EQ(plan_of(problem, h100(), {"throughput", {}}).strategy, Strategy::kStepwise);
+}
+
+TEST(CudaRecurrentPlan, APipelinePaysForLongStacksThatLeaveRoom) {
+  const auto saved = [](int64_t steps, int64_t batch, Pass pass) {
+    Problem layer = problem_of(batch, 320);
+    layer.pass = pass;
+    layer.directions = 1;
+    layer.steps = steps;
+    layer.frames = steps * batch;
+    return plan_pipeline(layer, /*layers=*/3, h100(), {}, CostModel()).saved_microseconds;
+  };
+  for (const Pass pass : {Pass::kForward, Pass::kBackward}) {
+    EXPECT_GT(saved(400, 8, pass), 100);
+    EXPECT_LT(saved(20, 8, pass), 0);
+    EXPECT_LT(saved(400, 2048, pass), 0);
+  }
 }
 
 TEST(CudaRecurrentPlan, ATeamsUnitsFitItsMailboxes) {

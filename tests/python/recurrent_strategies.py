@@ -8,12 +8,13 @@ import torch
 from seqfuse import _plans
 
 TENSOR_CORE_DTYPES = [torch.float16, torch.bfloat16, torch.float32]
-STRATEGIES = ["solo", "cluster", "polled", "fused", "stepwise"]
+STRATEGIES = ["solo", "cluster", "polled", "throughput", "fused", "stepwise"]
 STRATEGIES_OF_EQUAL_LENGTHS = [*STRATEGIES, "direct"]
 
 
 def is_available(strategy):
-    return strategy != "cluster" or torch.cuda.get_device_capability() >= (9, 0)
+    capability = torch.cuda.get_device_capability()
+    return {"cluster": capability >= (9, 0), "throughput": capability == (9, 0)}.get(strategy, True)
 
 
 def has_persistent_forward(cell, dtype, hidden, units=16):
@@ -25,7 +26,7 @@ def has_persistent_forward(cell, dtype, hidden, units=16):
 def strategy_forced(strategy, only=None, *, cell="lstm", **values):
     """Every pass must take `strategy`, or with `only`, every "forward" or "backward" one."""
     if not is_available(strategy):
-        pytest.skip("needs a GPU with clusters")
+        pytest.skip(f"this GPU has no {strategy} strategy")
     with _plans.forced(cell, strategy, **values), _plans.recorded() as plans:
         yield plans
     checked = [plan.split(": ")[-1].split() for plan in plans if only in {None, plan.split()[1]}]

@@ -26,6 +26,11 @@ OTHERS = [
     ("cluster", torch.float32, 301, {"units": 48}),
     ("cluster", torch.float32, 301, {"members": 2}),
     ("polled", torch.float16, 301, {"members": 3}),
+    ("throughput", torch.float16, 301, {"members": 32, "fused_input": 0}),
+    ("throughput", torch.float32, 141, {"members": 16, "fused_input": 1}),
+    ("throughput", torch.bfloat16, 141, {"members": 24, "fused_input": 1}),
+    ("streamed", torch.float16, 141, {"members": 64}),
+    ("streamed", torch.float32, 37, {"members": 16}),
     ("stepwise", torch.float32, 37, {"scaled": 1}),
 ]
 
@@ -43,7 +48,7 @@ def sweep():
     for cell, strategy, case in itertools.product(CELLS, STRATEGIES, CASES):
         train(cell, strategy, *case, {})
     for strategy in STRATEGIES:
-        if strategy != "fused":
+        if strategy not in {"fused", "throughput"}:
             train("lstm", strategy, torch.float16, 45, {"ragged": True, "proj_size": 7}, {})
     for cell, (strategy, dtype, hidden, choices) in zip(itertools.cycle(CELLS), OTHERS):
         train(cell, strategy, dtype, hidden, {"bidirectional": True}, choices)

@@ -43,6 +43,8 @@ def captured(step):
         ("rnn_relu", "cluster", {"members": 2}),
         ("gru", "polled", {"tiles": 3}),
         ("lstm", "polled", {"members": 3}),
+        ("lstm", "throughput", {"tiles": 1}),
+        ("gru", "throughput", {"tiles": 2}),
         ("rnn_tanh", "fused", {}),
         ("lstm", "stepwise", {}),
     ],

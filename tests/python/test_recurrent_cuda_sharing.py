@@ -84,13 +84,14 @@ def test_plans_leave_room_for_communication():
     assert all(blocks_at_once(plan) <= multiprocessors - 32 for plan in plans), plans
 
 
-def test_a_green_context_stays_current():
+@pytest.mark.parametrize("batch", [32, 600])
+def test_a_green_context_stays_current(batch):
     result = run_python(
         "import ctypes, torch, seqfuse\n"
         "def current(context=ctypes.c_void_p()):\n"
         "    assert ctypes.CDLL('libcuda.so.1').cuCtxGetCurrent(ctypes.byref(context)) == 0\n"
         "    return context.value\n"
-        "x = torch.randn(30, 32, 8, device='cuda', dtype=torch.half)\n"
+        f"x = torch.randn(30, {batch}, 8, device='cuda', dtype=torch.half)\n"
         "layers = [seqfuse.LSTM(8, size).cuda().half() for size in (64, 512, 1024)]\n"
         "want, primary = [layer(x)[0] for layer in layers], current()\n"
         "torch.cuda.synchronize()\n"

@@ -23,10 +23,10 @@ HIDDEN = 40
 ON_THE_GPU = [
     *[
         (strategy, dtype, True)
-        for strategy in STRATEGIES_OF_EQUAL_LENGTHS
+        for strategy in [*STRATEGIES_OF_EQUAL_LENGTHS, "streamed"]
         for dtype in TENSOR_CORE_DTYPES
     ],
-    *[(strategy, torch.float32, False) for strategy in STRATEGIES_OF_EQUAL_LENGTHS],
+    *[(name, torch.float32, False) for name in STRATEGIES_OF_EQUAL_LENGTHS if name != "throughput"],
     ("scaled", torch.float32, True),
 ]
 
@@ -50,6 +50,8 @@ class Setting:
             return nullcontext()
         if self.strategy == "scaled":
             return strategy_forced("stepwise", cell=cell, scaled=1)
+        if self.strategy == "streamed":
+            return strategy_forced("streamed", "forward", cell=cell)
         only = None if has_persistent_forward(cell, self.dtype, HIDDEN) else "backward"
         return strategy_forced(self.strategy, only, cell=cell)
 

@@ -293,6 +293,16 @@ def test_meta_tensors():
     assert layer.weight_hr_l1.grad.shape == (2, 5)
 
 
+def test_a_pipelined_stack_has_shapes_for_compiled_autograd():
+    weights = list(seqfuse.GRU(3, 5, 2, device="meta").parameters())
+    x = torch.empty(6, 7, 3, device="meta")
+    layout = None, None, None, True, False, False, x.dtype, x.dtype, [], False
+    results = torch.ops.seqfuse._recurrent_layer("gru", x, None, None, weights, *layout, True)
+    assert (results[0].shape, results[1].shape) == ((6, 7, 5), (2, 7, 5))
+    gradients = torch.autograd.grad(results[0].sum(), weights)
+    assert [gradient.shape for gradient in gradients] == [weight.shape for weight in weights]
+
+
 @pytest.mark.parametrize("kind", [seqfuse.GRU, seqfuse.RNN])
 def test_meta_tensors_of_a_single_state(kind):
     layer = kind(3, 5, 2, bidirectional=True, device="meta")

@@ -1,21 +1,15 @@
 #include "cuda/common/tensor_map.h"
 
-#include <cudaTypedefs.h>
-
 #include <algorithm>
 
-#include "cuda/common/launch.cuh"
+#include "cuda/common/driver_calls.h"
 
 namespace seqfuse::cuda {
 
 CUtensorMap map_tensor(const TensorLayout& tensor, const std::array<uint32_t, 4>& box,
                        bool rounds_to_tf32) {
-  static const auto encode = [] {
-    void* entry = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &entry, 12000,
-                                           cudaEnableDefault));
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(entry);
-  }();
+  static const auto encode =
+      driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   std::array<cuuint64_t, 4> sizes{}, strides{};
   std::ranges::copy(tensor.sizes, sizes.begin());
   std::ranges::copy(tensor.strides, strides.begin());

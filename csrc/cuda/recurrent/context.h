@@ -3,6 +3,8 @@
 
 #include <cublas_v2.h>
 
+#include <functional>
+
 #include "cuda/common/workspace.h"
 #include "cuda/recurrent/views.h"
 
@@ -15,6 +17,11 @@ struct Context {
   cublasHandle_t blas;
   bool allows_tf32;
   Workspace* memory;
+  // If any: the event after which the state that enters a persistent kernel is there.
+  cudaEvent_t state_is_ready = nullptr;
+
+  // Calls `work` with a context for that stream, which is also the one that it allocates for.
+  void on_stream(cudaStream_t other, const std::function<void(const Context&)>& work) const;
 
   // What `work` allocates ends with it. Anything else lasts until the pass returns.
   template <class Work>

@@ -1,11 +1,17 @@
 // The recurrent layers' CUDA backend: turns tensors into views, plans a pass and runs it.
 #include <ATen/ops/argsort.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <cmath>
 
 #include "args/common.h"
+#include "core/cells/cells.h"
 #include "cuda/recurrent/host_lengths.h"
+#include "cuda/recurrent/pipeline/stack.h"
 #include "cuda/recurrent/plan_costs.h"
 #include "cuda/recurrent/torch_resources.h"
 #include "drivers/recurrent.h"
+#include "runtime/cuda_pipeline.h"
 #include "runtime/plan_hooks.h"
 
 namespace seqfuse::cuda::recurrent {
@@ -31,12 +37,20 @@ Array3 array_of(const at::Tensor& tensor) {
           tensor.stride(0),  tensor.stride(-2),      tensor.stride(-1)};
 }
 
+Parameters parameters_of(const args::RecurrentWeights& own) {
+  return {matrix_of(own.input), matrix_of(own.hidden), matrix_of(own.input_bias),
+          matrix_of(own.hidden_bias), matrix_of(own.projection)};
+}
+
 std::array<Parameters, 2> parameters_of(const std::array<args::RecurrentWeights, 2>& weights) {
-  const auto one = [](const args::RecurrentWeights& own) -> Parameters {
-    return {matrix_of(own.input), matrix_of(own.hidden), matrix_of(own.input_bias),
-            matrix_of(own.hidden_bias), matrix_of(own.projection)};
-  };
-  return {one(weights[0]), one(weights[1])};
+  return {parameters_of(weights[0]), parameters_of(weights[1])};
+}
+
+std::vector<Parameters> parameters_of(const std::vector<args::RecurrentWeights>& layers) {
+  std::vector<Parameters> all;
+  all.reserve(layers.size());
+  for (const args::RecurrentWeights& own : layers) all.push_back(parameters_of(own));
+  return all;
 }
 
 std::span<const int64_t> values_of(const at::Tensor& tensor) {
@@ -59,6 +73,29 @@ bool can_be_direct(const args::RecurrentLayer& given) {
          });
 }
 
+Problem inner_layer_of(const StackSizes& stack, Pass pass, bool allows_tf32) {
+  const int64_t width = round_up(stack.hidden, args::kHiddenMultiple);
+  return {
+      traits_of(stack.cell),     pass,  stack.dtype, allows_tf32,      stack.steps,     stack.batch,
+      stack.steps * stack.batch, width, width,       /*projection=*/0, /*directions=*/1};
+}
+
+PipelinePlan plan_stack(const Problem& inner, int64_t layers) {
+  return plan_pipeline(inner, layers, current_device_facts(), plan_overrides(inner.cell.name),
+                       CostModel());
+}
+
+bool pipeline_pays(const StackSizes& stack) {
+  const c10::DeviceGuard guard(at::Device(at::kCUDA, at::DeviceIndex(stack.device)));
+  const auto saved = [&](Pass pass) {
+    return plan_stack(inner_layer_of(stack, pass, args::recurrence_allows_tf32()), stack.layers)
+        .saved_microseconds;
+  };
+  if (stack.batch <= 0 || stack.hidden <= 0) return false;
+  const double forward = saved(Pass::kForward);
+  return std::isfinite(forward) && forward + (stack.trains ? saved(Pass::kBackward) : 0) > 0;
+}
+
 // One pass over a layer, and the owner of its temporaries.
 class Call {
   TorchResources resources_;
@@ -69,6 +106,10 @@ class Call {
       : context(resources_.context(allow_tf32 && args::recurrence_allows_tf32())) {
     describe_layer(given, gates, states);
     const Dtype dtype = layer.recurrence.dtype;
+    if (given.layers() > 1) {
+      plan_layers(given, pass);
+      return;
+    }
     const Problem problem{
         given.cell,
         pass,
@@ -93,8 +134,26 @@ class Call {
   Context context;
   Layer layer{};
   Plan plan;
+  Stack stack{};  // these two, if there are several layers
+  PipelinePlan pipeline;
 
  private:
+  void plan_layers(const args::RecurrentLayer& given, Pass pass) {
+    const Problem inner = inner_layer_of({given.cell.kind, layer.recurrence.dtype, 0, given.steps,
+                                          given.batch, given.hidden, given.layers()},
+                                         pass, context.allows_tf32);
+    pipeline = plan_stack(inner, given.layers());
+    if (pipeline.steps.declines_tf32) context.allows_tf32 = false;
+    report_plan(given.cell.name, [&] {
+      return c10::str(describe(inner, pipeline.steps), " layers=", given.layers(),
+                      " chunk=", pipeline.chunk_steps);
+    });
+    describe_batch(given);
+    upper_ = parameters_of(given.upper_weights);
+    const Matrix& own = layer.recurrence.gates;
+    stack = {layer, upper_, own.row_range(given.layers() * own.rows, 0).data};
+  }
+
   void describe_layer(const args::RecurrentLayer& given, const at::Tensor& gates,
                       const at::Tensor& states) {
     Recurrence& pass = layer.recurrence;
@@ -132,13 +191,14 @@ class Call {
     if (given.lengths.is_cpu()) return apply_lengths(context, values_of(given.lengths), layer);
     batch.lengths = given.lengths.const_data_ptr<int64_t>();
     // A team's short tiles end early. With one tile a team, the longest sets the time anyway.
-    if (plan.tiles > 1) {
+    if (plan.strategy == Strategy::kPersistent && plan.tiles > 1) {
       order_ = at::argsort(given.lengths, /*stable=*/true, 0, /*descending=*/true);
       batch.order = order_.const_data_ptr<int64_t>();
     }
   }
 
   at::Tensor resets_, order_;
+  std::vector<Parameters> upper_;
 };
 
 // Contiguous, in memory that the persistent kernels may read in aligned words of 4 bytes.
@@ -154,8 +214,12 @@ struct Backend {
     const Call call(given, Pass::kForward, outputs.activations, outputs.states,
                     /*allow_tf32=*/true);
     const Array3 h_n = array_of(outputs.h_n);
-    run_forward(call.context, call.plan, call.layer, matrix_of(outputs.output),
-                given.cell.has_own_state ? State{h_n, array_of(outputs.c_n)} : State{{}, h_n});
+    const Matrix output = matrix_of(outputs.output);
+    const State final =
+        given.cell.has_own_state ? State{h_n, array_of(outputs.c_n)} : State{{}, h_n};
+    if (given.layers() > 1)
+      return run_forward(call.context, call.pipeline, call.stack, output, final);
+    run_forward(call.context, call.plan, call.layer, output, final);
   }
 
   static void backward(const args::RecurrentLayer& given,
@@ -164,17 +228,22 @@ struct Backend {
     const Call call(given, Pass::kBackward, upstream.activations, upstream.states,
                     upstream.allow_tf32);
     const at::Tensor grad_output = in_whole_words(upstream.grad_output);
-    run_backward(call.context, call.plan, call.layer, matrix_of(grad_output),
-                 {array_of(upstream.grad_h_n), array_of(upstream.grad_c_n)},
-                 {array_of(gradients.input),
-                  {array_of(gradients.h_0), array_of(gradients.c_0)},
-                  parameters_of(gradients.weights),
-                  upstream.may_overwrite_activations});
+    const State grad_final{array_of(upstream.grad_h_n), array_of(upstream.grad_c_n)};
+    const Gradients wanted{array_of(gradients.input),
+                           {array_of(gradients.h_0), array_of(gradients.c_0)},
+                           parameters_of(gradients.weights),
+                           upstream.may_overwrite_activations};
+    if (given.layers() > 1) {
+      return run_backward(call.context, call.pipeline, call.stack, matrix_of(grad_output),
+                          grad_final, wanted, parameters_of(gradients.upper_weights));
+    }
+    run_backward(call.context, call.plan, call.layer, matrix_of(grad_output), grad_final, wanted);
   }
 };
 
 TORCH_LIBRARY_IMPL(seqfuse, CUDA, library) {
   drivers::RecurrentKernels<Backend>::register_in(library);
+  cuda_pipeline_pays() = pipeline_pays;
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include "core/integer.h"
 #include "cuda/recurrent/persistent/plan.h"
 #include "cuda/recurrent/plan_costs.h"
+#include "cuda/recurrent/throughput/plan.h"
 
 namespace seqfuse::cuda::recurrent {
 namespace {
@@ -17,6 +18,7 @@ constexpr int64_t kMostDirectSteps = 4;
 
 const char* name_of(const Plan& plan) {
   if (plan.strategy == Strategy::kPersistent) return name_of(plan.kernel->exchange);
+  if (plan.strategy == Strategy::kThroughput) return plan.is_streamed ? "streamed" : "throughput";
   if (plan.strategy == Strategy::kStepwise) return "stepwise";
   if (plan.strategy == Strategy::kDirect) return "direct";
   return plan.strategy == Strategy::kFused ? "fused" : "single";
@@ -28,7 +30,10 @@ void shrink(Device& device, const PlanOverrides& overrides) {
     value = int(std::min<int64_t>(value, overrides.value_or(name, value)));
   };
   at_most("architecture", limits.architecture);
-  if (limits.architecture < 90) device.resident_clusters = {};
+  if (limits.architecture < 90) {
+    device.resident_clusters = {};
+    limits.has_wgmma = false;
+  }
   at_most("multiprocessors", limits.multiprocessors);
   device.reserved = int(overrides.value_or("reserved", device.reserved));
   at_most("shared_bytes", limits.shared_bytes_per_multiprocessor);
@@ -101,8 +106,9 @@ Plan choose_plan(const Problem& problem, Device device, const PlanOverrides& ove
     }
   }
   Plan plan = std::ranges::min(
-      {stepwise, fused, single, direct, best_persistent(problem, device, overrides, model)}, {},
-      &Plan::microseconds);
+      {stepwise, fused, single, direct, best_persistent(problem, device, overrides, model),
+       throughput::best_plan(problem, device, overrides, model)},
+      {}, &Plan::microseconds);
   if (problem.pass == Pass::kBackward && plan.strategy != Strategy::kDirect &&
       scales(model.scaling(problem) < 0)) {
     plan.scales_gradients = true;
@@ -122,6 +128,13 @@ std::string describe(const Problem& problem, const Plan& plan) {
     text << " units=" << plan.kernel->units << " blocks=" << plan.blocks
          << " groups=" << plan.groups << " tiles=" << plan.tiles << " members=" << plan.members
          << " launches=" << ceil_div(plan.groups * problem.directions, plan.teams_of_launch);
+  }
+  if (plan.is_streamed) {
+    text << " groups=" << plan.groups << " members=" << plan.members;
+  } else if (plan.strategy == Strategy::kThroughput) {
+    text << " blocks=" << plan.blocks << " groups=" << plan.groups << " tiles=" << plan.tiles
+         << " members=" << plan.members << " stages=" << plan.stages
+         << (plan.fuses_input ? " fused_input" : "");
   }
   return text.str() + (plan.groups_products ? " grouped" : "") +
          (plan.scales_steps ? " scaled_steps" : "") +

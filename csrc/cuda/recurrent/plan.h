@@ -45,11 +45,12 @@ struct Device {
 constexpr int64_t kLongestScaledRow = 32768;
 
 enum class Strategy : uint8_t {
-  kStepwise,   // a cuBLAS product and a cell kernel a step
-  kFused,      // one kernel a step
-  kSingle,     // one kernel for a whole forward pass of one step
-  kDirect,     // a few steps, with products of the caller's own weights
-  kPersistent  // one kernel for all steps
+  kStepwise,    // a cuBLAS product and a cell kernel a step
+  kFused,       // one kernel a step
+  kSingle,      // one kernel for a whole forward pass of one step
+  kDirect,      // a few steps, with products of the caller's own weights
+  kPersistent,  // one kernel for all steps
+  kThroughput   // the same for large batches
 };
 
 struct Plan {
@@ -58,6 +59,8 @@ struct Plan {
   int blocks = 0, groups = 0, tiles = 0, members = 0;  // as in Teams
   int teams_of_launch = 0;
   int shared_bytes = 0;
+  int stages = 0;  // for throughput: turns whose frames are in shared memory at once
+  bool fuses_input = false, is_streamed = false;
 
   // Whether float32 takes float16 operands: for each step's product, and for the large gradients.
   bool scales_steps = false, scales_gradients = false;
@@ -70,9 +73,10 @@ struct Plan {
 struct CostModel;
 
 // The plan with the least estimated time. The overrides are the strategy ("solo", "cluster",
-// "polled", "fused", "single", "direct" or "stepwise"), `units`, `tiles`, `members`, `scaled`,
-// `grouped`, and for a smaller device `architecture`, `multiprocessors`, `reserved` and
-// `shared_bytes`. A strategy that cannot run the problem gives way to "stepwise".
+// "polled", "throughput", "streamed", "fused", "single", "direct" or "stepwise"), `units`, `tiles`,
+// `members`, `fused_input`, `stages`, `scaled`, `grouped`, and for a smaller device `architecture`,
+// `multiprocessors`, `reserved` and `shared_bytes`. A strategy that cannot run the problem gives
+// way to "stepwise".
 Plan choose_plan(const Problem& problem, Device device, const PlanOverrides& overrides,
                  const CostModel& model);
 

@@ -196,6 +196,56 @@ double CostModel::wave(const Problem& problem, const Plan& plan, int teams, int 
          double(problem.steps) * step;
 }
 
+double CostModel::throughput(const Problem& problem, const Plan& plan,
+                             const throughput::Geometry& geometry,
+                             const throughput::Layout& layout) const {
+  const ThroughputCosts& own =
+      costs.throughput[has_few_gates(problem)][int(problem.pass)][problem.dtype == Dtype::kFloat32];
+  const double fragments = layout.fragments / 32.0, tile = plan.members / 32.0;
+  const double turn = own.fixed + own.cells * geometry.octets() * tile + own.products * fragments +
+                      own.packets * (plan.blocks - 1) * geometry.units() / 256 * tile;
+  const double step = plan.tiles * turn + (plan.tiles == 1 && plan.blocks > 1 ? own.exchange : 0);
+  return waves(problem, plan, own.around, fragments, step);
+}
+
+double CostModel::streamed(const Problem& problem, const Plan& plan,
+                           const throughput::Geometry& geometry, const throughput::Layout& layout,
+                           const throughput::StreamedLayout& at) const {
+  const StreamedCosts& own =
+      costs.streamed[has_few_gates(problem)][problem.dtype == Dtype::kFloat32];
+  const double fragments = layout.fragments / 32.0, tile = plan.members / 32.0;
+  const double resident =
+      at.resident_strides * throughput::kChunksOfStride * geometry.gate_tiles() / 32.0;
+  const int rounds = ceil_div(at.bands, at.warps);
+  const double bands = rounds * round_up(at.warps, 4) / 16.0;
+  const double step = own.fixed + rounds * own.latency * (fragments - resident) +
+                      bands * (own.cells * geometry.octets() * tile +
+                               (own.products * tile + own.reading) * fragments +
+                               own.streaming * (fragments - resident));
+  return waves(problem, plan, own.around, bands * resident, step);
+}
+
+double CostModel::waves(const Problem& problem, const Plan& plan, const WaveCosts& own,
+                        double fragments, double step) const {
+  const bool reads_sums = is_forward(problem) && !plan.fuses_input;
+  const int teams = plan.groups * problem.directions;
+  const double traffic =
+      own.memory * 1e-6 * double(problem.frames) * cells_of_row(problem) * (reads_sums ? 1.5 : 1);
+  // The longest sequences start first, and the others fill the chip as those end.
+  const double length = double(problem.frames) / double(problem.batch);
+  const auto wave = [&](int count) {
+    const double steps =
+        std::hypot(std::pow(length * step, 2), std::pow(traffic * count / teams, 2));
+    return own.loading + own.weights * fragments + std::sqrt(steps);
+  };
+  Problem staged = problem;
+  if (plan.fuses_input) staged.frames = 0;
+  const int full = teams / plan.teams_of_launch, rest = teams % plan.teams_of_launch;
+  return staging(staged) + own.arranging * recurrent_weights(problem) * 1e-6 +
+         std::max(full * wave(plan.teams_of_launch) + (rest > 0 ? wave(rest) : 0),
+                  double(problem.steps) * step);
+}
+
 double CostModel::solo_wave(const Problem& problem, const PersistentKernel& kernel,
                             int stacked) const {
   const SoloCosts& own =

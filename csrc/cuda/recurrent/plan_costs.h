@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/recurrent/plan.h"
+#include "cuda/recurrent/throughput/geometry.h"
 
 namespace seqfuse::cuda::recurrent {
 
@@ -27,6 +28,31 @@ struct SoloCosts {
   double fixed;     // for a step
   double warp;      // for each warp that shares a scheduler
   double products;  // for 32 inputs of such a warp
+};
+
+struct WaveCosts {
+  double arranging;  // once, for a million weights
+  double loading;    // for a wave
+  double weights;    // for a wave and 32 fragments
+  double memory;     // for a million cells
+};
+
+struct ThroughputCosts {
+  WaveCosts around;
+  double fixed;     // for a turn
+  double cells;     // for 8 of a thread
+  double products;  // for 32 fragments
+  double packets;   // for 256 units of 32 sequences
+  double exchange;  // what a step adds if no other tile hides it
+};
+
+// For 16 bands, 32 sequences and 32 fragments.
+struct StreamedCosts {
+  WaveCosts around;
+  double fixed;  // for a step
+  double cells, products;
+  double reading, streaming;  // the weights, and what L2 adds
+  double latency;             // of the latter, for a warp
 };
 
 struct WorkCosts {
@@ -59,7 +85,9 @@ struct FittedCosts {
   WorkCosts direct[2][4];       // [pass][arithmetic]
   WorkCosts staging[2][4];      // [pass][arithmetic] the copies and large products around the steps
   ScalingCosts scaling;
-  GroupedCosts grouped[2][2];  // [pass][is float32]
+  GroupedCosts grouped[2][2];           // [pass][is float32]
+  ThroughputCosts throughput[2][2][2];  // [has up to two gates][pass][is float32]
+  StreamedCosts streamed[2][2];         // [has up to two gates][is float32]
 };
 
 const FittedCosts& fitted_costs();
@@ -81,11 +109,20 @@ struct CostModel {
   // One wave of `teams` teams, of which `stacked` share a multiprocessor.
   double wave(const Problem& problem, const Plan& plan, int teams, int stacked) const;
 
+  double throughput(const Problem& problem, const Plan& plan, const throughput::Geometry& geometry,
+                    const throughput::Layout& layout) const;
+
+  double streamed(const Problem& problem, const Plan& plan, const throughput::Geometry& geometry,
+                  const throughput::Layout& layout, const throughput::StreamedLayout& at) const;
+
   // What scaling the gradients adds, which is negative if it pays.
   double scaling(const Problem& problem) const;
 
  private:
   double staging(const Problem& problem) const;
+  // Of the throughput kernels, whose teams start as the device has room.
+  double waves(const Problem& problem, const Plan& plan, const WaveCosts& own, double fragments,
+               double step) const;
   double solo_wave(const Problem& problem, const PersistentKernel& kernel, int stacked) const;
   double on_host(double kernels, double products) const;
 };

@@ -42,8 +42,17 @@ __device__ Route route_of(const FrameCopy& copy, int64_t frame, int64_t column) 
   const auto& [batch, frames, rows, way] = copy;
   const int64_t time = frame / batch.size, sequence = frame % batch.size;
   if (way == Way::kToStaged && time == 0 && column == 0) check_length(batch, sequence);
-  const OctetPlace callers = octet_at(frames, time, sequence, column);
-  const OctetPlace staged = octet_at(rows, batch.row(time, sequence), column);
+  // Unaligned rows take single stores, which coalesce only if the threads' columns interleave.
+  const bool interleaves = way == Way::kToCaller && frames.columns % kOctet != 0;
+  const int64_t first = interleaves ? column / kOctet : column;
+  OctetPlace callers = octet_at(frames, time, sequence, first);
+  OctetPlace staged = octet_at(rows, batch.row(time, sequence), first);
+  if (interleaves) {
+    const int64_t threads = ceil_div(frames.columns, kOctet);
+    callers.stride *= threads;
+    staged.stride *= threads;
+    staged.count = callers.count = ceil_div(callers.count, threads);
+  }
   if (time < batch.length(sequence))
     return rows.data == nullptr ? Route{} : directed(way, callers, staged);
   if (way == Way::kToCaller) return {{}, callers};

@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/cuda/CUDAContextLight.h>
+#include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 
 #include <map>
@@ -51,6 +52,14 @@ TorchResources::TorchResources()
 TorchResources::~TorchResources() {
   cublasSetMathMode(blas_, math_mode_);
   cublasSetStream(blas_, stream_);
+}
+
+void Context::on_stream(cudaStream_t other, const std::function<void(const Context&)>& work) const {
+  const c10::cuda::CUDAStreamGuard guard(
+      c10::cuda::getStreamFromExternal(other, c10::cuda::current_device()));
+  check_blas(cublasSetStream(blas, other));
+  scoped([&] { work({other, blas, allows_tf32, memory}); });
+  check_blas(cublasSetStream(blas, stream));
 }
 
 Device current_device_facts() {

@@ -40,14 +40,15 @@ WeightGradients::WeightGradients(const Context& context, const Layer& layer, Bac
                                  Copies& copies)
     : context_(context), layer_(layer), pass_(pass) {
   const int64_t state = pass.directions * pass.padded_outputs, features = padded_features(layer);
-  if (joins_operands(context, layer)) {
+  if (pass.hidden_before.data == nullptr && joins_operands(context, layer)) {
     joined_ = context.matrix(pass.dtype, pass.gates.rows, features + state);
     input_ = joined_.column_range(0, features);
     pass.hidden_before = joined_.column_range(features, state);
     copies.add_frames(layer.input_frames(), layer.input, input_, Way::kToStaged);
   } else {
     input_ = stage_input(context, layer, copies);
-    pass.hidden_before = context.rows_like(pass, pass.padded_outputs);
+    if (pass.hidden_before.data == nullptr)
+      pass.hidden_before = context.rows_like(pass, pass.padded_outputs);
   }
   copies.clear_padding_rows(pass.hidden_before);
   if (layer.parameters[0].projection.data != nullptr) {

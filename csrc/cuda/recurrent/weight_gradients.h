@@ -9,7 +9,8 @@ namespace seqfuse::cuda::recurrent {
 
 class WeightGradients {
  public:
-  // Before the steps. Gives `pass` what they have to fill, and adds the input to `copies`.
+  // Before the steps. Gives `pass` what they have to fill, unless it has that, and adds the input
+  // to `copies`.
   WeightGradients(const Context& context, const Layer& layer, Backward& pass, Copies& copies);
 
   // Of what the steps returned.

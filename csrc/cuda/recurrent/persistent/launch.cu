@@ -6,7 +6,7 @@
 #include <set>
 #include <utility>
 
-#include "cuda/common/launch.cuh"
+#include "cuda/recurrent/clusters.h"
 #include "cuda/recurrent/persistent/entry.cuh"
 #include "cuda/recurrent/persistent/kernels.h"
 
@@ -78,6 +78,13 @@ int resident_clusters(int blocks, int stacked) {
   const cudaLaunchConfig_t config{dim3(blocks), kWarpSize, share, nullptr, &attribute, 1};
   int clusters = 0;
   return fits(cudaOccupancyMaxActiveClusters(&clusters, probe, &config)) ? clusters : 0;
+}
+
+bool launch_clusters(const void* kernel, const Launch& how, void* arguments) {
+  prepare(kernel);
+  cudaLaunchAttribute attribute = cluster_of(how.grid.x);
+  const cudaLaunchConfig_t config{how.grid, how.block, how.shared_bytes, how.stream, &attribute, 1};
+  return fits(cudaLaunchKernelExC(&config, kernel, &arguments));
 }
 
 bool launch_teams(const PersistentKernel& kernel, void* arguments, int teams, int blocks,

@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "cuda/recurrent/persistent/kernels.h"
+#include "cuda/recurrent/pipeline/lanes.h"
 #include "cuda/recurrent/strategies.h"
 #include "runtime/plan_hooks.h"
 
@@ -41,6 +42,7 @@ bool run_teams(const Context& context, const Plan& plan, Pass pass, int64_t stat
   }
   for (; teams.first < count; teams.first += plan.teams_of_launch) {
     if (teams.mail != nullptr) context.clear(teams.mail, mail_bytes(plan));
+    if (context.state_is_ready != nullptr) await_event(context.stream, context.state_is_ready);
     const int launched = std::min(plan.teams_of_launch, count - teams.first);
     if (launch_teams(*plan.kernel, &arguments, launched, plan.blocks, plan.shared_bytes,
                      context.stream)) {

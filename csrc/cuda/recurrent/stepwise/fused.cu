@@ -82,11 +82,12 @@ __global__ void __launch_bounds__(kThreads)
         join_chain();
         multiply<T>(pass, hidden, 0, pass.padded_hidden, read_weights, sums);
       },
-      [&](int) {
-        return recurrent_sums<Cell, Real>(
-            [&](int gate) { return sums[own_unit()][own_slot()][gate]; });
+      [&](auto& own, int) {
+        const auto of_gate = [&](int gate) { return sums[own_unit()][own_slot()][gate]; };
+        add_side<Cell, kRecurrentSide>(own[0], recurrent_sums<Cell, Real>(of_gate));
       });
-  if (at.exists() && !at.visit().active) at.in_slot<T>(state.hidden)[0] = at.in_slot<T>(hidden)[0];
+  if (at.exists() && !at.visit().active)
+    at.in_slot<T>(state.hidden, 1)[0] = at.in_slot<T>(hidden, 1)[0];
 }
 
 template <class Cell, class T>
@@ -107,7 +108,7 @@ __global__ void __launch_bounds__(kThreads)
       for (int unit = 0; unit < kUnits; ++unit) stretches[unit][i] = of_units[unit];
     }
   };
-  backward_columns<Cell, T, 1>(
+  backward_columns<Cell, T, 1, /*kAccumulates=*/false>(
       pass, own_place(pass, step), grad, {operand, pass.grad_gates}, pass.hidden_before,
       [&] {
         join_chain();
@@ -115,9 +116,9 @@ __global__ void __launch_bounds__(kThreads)
         multiply<T>(pass, later, first, own_warp() < kGates ? pass.padded_hidden : 0, read_weights,
                     sums);
       },
-      [&](int) {
+      [&](auto& own, int units) {
         const auto of = [&](int warp) { return sums[warp][own_slot()][own_unit()]; };
-        return later.data == nullptr ? Real(0) : (of(0) + of(1)) + (of(2) + of(3));
+        if (later.data != nullptr && units > 0) own[0] += (of(0) + of(1)) + (of(2) + of(3));
       });
 }
 

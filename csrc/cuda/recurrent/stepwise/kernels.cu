@@ -5,7 +5,7 @@
 namespace seqfuse::cuda::recurrent {
 namespace {
 
-constexpr int kDown = 4, kThreads = kAcross * kDown;
+constexpr int kDown = 8, kThreads = kAcross * kDown;
 
 // `pick<Cell, T, kEach>()` names the kernel. Several columns a thread save index arithmetic, but
 // only once the threads outnumber what the GPU runs at a time.
@@ -36,9 +36,12 @@ __global__ void __launch_bounds__(kThreads)
   const Place at = own_place(pass, step, kEach);
   forward_columns<Cell, T, kEach>(
       pass, at, state, [] { join_chain(); },
-      [&](int i) {
-        return without_overflow<Cell, T>(
-            at.sums_in_slot<Cell, T>(products).template load<kRecurrentSide>(at.column(i)));
+      [&](auto& sums, int units) {
+        LoadedSums<Cell, T, kEach> terms;
+        terms.template load<kRecurrentSide>(at.sums_in_slot<Cell, T>(products, units));
+#pragma unroll
+        for (int i = 0; i < kEach; ++i)
+          add_side<Cell, kRecurrentSide>(sums[i], without_overflow<Cell, T>(terms[i]));
       });
 }
 
@@ -48,12 +51,13 @@ __global__ void __launch_bounds__(kThreads)
   const Place at = own_place(pass, step, kEach);
   const Visit visit = at.visit();
   join_chain();
+  const int count = visit.active ? at.below(pass.outputs) : 0;
+  T outputs[kEach] = {};
+  at.in_slot<T>(projected, count).load(outputs);
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
-    if (!visit.active || !at.is_below(i, pass.outputs)) continue;
-    const T output = at.in_slot<T>(projected)[i];
-    at.in_slot<T>(hidden)[i] = output;
-    at.in_row<T>(pass.output, visit.frame, pass.outputs)[i] = output;
+    at.in_slot<T>(hidden, count).store(i, outputs[i]);
+    at.in_row<T>(pass.output, visit.frame, pass.outputs, count).store(i, outputs[i]);
   }
 }
 
@@ -65,17 +69,21 @@ __global__ void __launch_bounds__(kThreads)
   const Place at = own_place(pass, step, kEach);
   const Visit visit = at.visit();
   join_chain();
+  if (!at.exists()) return;
+  const int count = visit.active ? at.below(pass.outputs) : 0,
+            stored = at.below(pass.padded_outputs);
+  const auto carried = at.in_slot<Real>(grad_hidden, count);
+  Real of_state[kEach] = {};
+  T of_output[kEach] = {};
+  carried.load(of_state);
+  at.in_row<T>(pass.grad_output, visit.frame, pass.outputs, count).load(of_output);
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
-    if (!at.exists() || !at.is_below(i, pass.padded_outputs)) continue;
-    Real total = 0;
-    if (visit.active && at.is_below(i, pass.outputs)) {
-      Real& carried = at.in_slot<Real>(grad_hidden)[i];
-      total = carried + output_gradient<T>(pass, at, visit, i);
-      carried = 0;
-    }
-    at.in_slot<T>(result.operand)[i] = T(total);
-    if (visit.active) at.in_row<T>(result.rows, visit.row, pass.padded_outputs)[i] = T(total);
+    const T total(of_state[i] + Real(of_output[i]));
+    carried.store(i, 0);
+    at.in_slot<T>(result.operand, stored).store(i, total);
+    at.in_row<T>(result.rows, visit.row, pass.padded_outputs, visit.active ? stored : 0)
+        .store(i, total);
   }
 }
 
@@ -83,9 +91,9 @@ template <class Cell, class T, int kEach>
 __global__ void __launch_bounds__(kThreads)
     step_backward(const __grid_constant__ Backward pass, Step step, StagedState grad,
                   StepResult grad_gates, Matrix hidden_before) {
-  backward_columns<Cell, T, kEach>(
+  backward_columns<Cell, T, kEach, /*kAccumulates=*/true>(
       pass, own_place(pass, step, kEach), grad, grad_gates, hidden_before, [] { join_chain(); },
-      [](int) { return Accumulator<T>(0); });
+      [](auto&, int) {});
 }
 
 }  // namespace
