@@ -11,9 +11,11 @@ from matplotlib.ticker import LogLocator, NullLocator
 
 TITLES = {
     "lstm": "LSTM",
+    "lstm_large": "LSTM, large batches",
     "gru": "GRU",
     "rnn": "RNN",
     "rnn_relu": "ReLU RNN",
+    "scan": "Your own cell",
     "ctc": "CTC",
     "linear_ctc": "CTC",
     "transducer": "Transducer",

@@ -14,6 +14,7 @@ import ctc
 import depthwise_conv
 import linear_ctc
 import max_pool
+import scan
 import transducer
 from harness import Row, Shape, geometric_mean
 from recurrent_shapes import AUDIO_SHAPES, CUDNN_SHAPES, FIELDS, SHAPES
@@ -139,19 +140,56 @@ def losses_table(fields: str, shapes: Mapping[str, Shape], rows: Sequence[Row]) 
     return table
 
 
+def mean_of(rows: Iterable[Row], detail: str) -> str:
+    """The speed-up by another pair of times, which each row has among its details."""
+    pairs = ((row.details[detail], row.details[f"peer_{detail}"]) for row in rows)
+    return speedup(geometric_mean(float(peer or 0) / float(ours or 0) for ours, peer in pairs))
+
+
+def scan_table(rows: Sequence[Row]) -> Table:
+    shapes = [", ".join(map(str, shape)) for shape in scan.SHAPES.values()]
+    table = [["Cell", f"T, N, H: {shapes[0]}", *shapes[1:], "Mean", "Mean, eager"]]
+    for group in dict.fromkeys(row.group for row in rows):
+        cases = by_case(rows, group)
+        ratios = [cases[case].speedup for case in scan.SHAPES]
+        table.append(
+            [
+                f"`{group.split()[1]}`",
+                *map(speedup, ratios),
+                f"**{speedup(geometric_mean(ratios))}**",
+                mean_of(cases.values(), "eager_us"),
+            ]
+        )
+    return table
+
+
+def enable_table(rows: Sequence[Row]) -> Table:
+    works = {
+        "fp16 lstm, over ours": "`nn.LSTM`, beside `seqfuse.LSTM`",
+        "autocast lstm, over ours": "The same in float32, under autocast",
+        "fp16 gru, over ours": "`nn.GRU`, beside `seqfuse.GRU`",
+        "fp16 others, over ours": "CTC, convolution and pooling, beside seqfuse's modules",
+        "fp16 lstm cell loop": "A loop over `nn.LSTMCell`, beside stock",
+        "fp16 gru cell loop": "A loop over `nn.GRUCell`, beside stock",
+    }
+    table = [["Enabled", "Eager", "GPU time"]]
+    for group, work in works.items():
+        cases = by_case(rows, group).values()
+        eager = speedup(geometric_mean(row.speedup for row in cases))
+        table.append([work, eager, mean_of(cases, "gpu_us")])
+    return table
+
+
 def in_both_layouts(*dtypes: str) -> dict[str, str]:
     groups = [f"{dtype} {layout}" for dtype in dtypes for layout in ("NCHW", "NHWC")]
     return {group: group for group in groups}
 
 
-recurrent_table = partial(
-    shapes_table,
-    FIELDS,
-    SHAPES | AUDIO_SHAPES | CUDNN_SHAPES,
-    {dtype: f"{dtype} training" for dtype in ("fp16", "bf16", "fp32")},
-)
+TRAINING = {dtype: f"{dtype} training" for dtype in ("fp16", "bf16", "fp32")}
+recurrent_table = partial(shapes_table, FIELDS, SHAPES | AUDIO_SHAPES | CUDNN_SHAPES, TRAINING)
 TABLES: dict[str, Callable[[Sequence[Row]], Table]] = {
     **dict.fromkeys(["lstm", "gru", "rnn"], recurrent_table),
+    "scan": scan_table,
     "ctc": partial(
         shapes_table,
         "T,N,C,labels",
@@ -171,6 +209,7 @@ TABLES: dict[str, Callable[[Sequence[Row]], Table]] = {
         shapes_table, max_pool.FIELDS, max_pool.SHAPES, in_both_layouts("bf16", "fp32")
     ),
     "ocr": recogniser_table,
+    "enable": enable_table,
 }
 
 
@@ -192,7 +231,8 @@ def refreshed(page: str) -> str:
 
 def main() -> None:
     PAGE.write_text(refreshed(PAGE.read_text(encoding="utf-8")), encoding="utf-8")
-    firsts = [chart.read_groups(RESULTS / f"{family}.json")[0] for family in TABLES]
+    charted = [family for family in TABLES if family != "enable"]  # whose peer is not stock
+    firsts = [chart.read_groups(RESULTS / f"{family}.json")[0] for family in charted]
     chart.draw(firsts, PAGE.with_name("speedups.svg"))
 
 

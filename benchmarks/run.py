@@ -19,6 +19,7 @@ FOLDER = Path(__file__).resolve().parent
 RECURRENT = ["lstm", "gru", "rnn"]
 FAMILIES = [
     *RECURRENT,
+    "lstm_large",
     "scan",
     "ctc",
     "linear_ctc",
@@ -35,6 +36,8 @@ FAMILIES = [
 
 def script_of(family: str, device: str) -> list[str]:
     """With the options that select the family."""
+    if family == "lstm_large":
+        return [str(FOLDER / "lstm.py"), "--large"]
     if family not in RECURRENT:
         return [str(FOLDER / f"{family}.py")]
     return [str(FOLDER / ("lstm_cpu.py" if device == "cpu" else "lstm.py")), "--cell", family]
@@ -52,7 +55,7 @@ def main(argv: Sequence[str]) -> int:
         parser.error(f"no family is called {', '.join(unknown)}: choose from {', '.join(FAMILIES)}")
 
     files, failed = [], []
-    for family in families or FAMILIES:
+    for family in families or [f for f in FAMILIES if f != "lstm_large" or options.device != "cpu"]:
         file = options.output / f"{family}.json"
         file.unlink(missing_ok=True)
         command = [sys.executable, *script_of(family, options.device), "--device", options.device]
