@@ -77,14 +77,15 @@ def ctc_loss(
         stock_gradient: with `normalize=False`, whether the gradient is `F.ctc_loss`'s instead: the
             scores' exponential minus the posterior.
     """
-    targets, *lengths = integers(log_probs, targets, input_lengths, target_lengths)
+    targets, frames, counts = integers(log_probs, targets, input_lengths, target_lengths)
     if stock_gradient and not normalize and log_probs.is_cuda and not torch.compiler.is_compiling():
         are_tensors = isinstance(input_lengths, Tensor) and isinstance(target_lengths, Tensor)
-        normalize = _C.ctc_goes_to_cudnn(log_probs, targets, *lengths, are_tensors, blank)
+        normalize = _C.ctc_goes_to_cudnn(log_probs, targets, frames, counts, are_tensors, blank)
     loss: Tensor = _ctc_loss(
         log_probs,
         targets,
-        *lengths,
+        frames,
+        counts,
         blank,
         reduction_number("ctc_loss", reduction),
         zero_infinity,

@@ -73,6 +73,7 @@ class Snapshot:
                 self._visit(item, found)
 
     def _visit(self, item: Any, found: list[object]) -> None:
+        kind: type = type(item)
         if isinstance(item, (dict, list, set, deque)):
             if len(item) > _MOST_ITEMS:
                 self._lengths.append((item, len(item)))
@@ -83,9 +84,9 @@ class Snapshot:
             attributes = vars(item)
             self._copies.append((attributes, attributes.copy()))
             found += filter(None, map(attributes.get, _WATCHED))
-            found += _users_classes(type(item))
+            found += _users_classes(kind)
             own = [(name, attributes[name]) for name in attributes.keys() - _OF_EVERY_MODULE]
-            if _has_stock_code(type(item)):
+            if _has_stock_code(kind):
                 found += [item._modules or None, *(value for _, value in own)]
             else:
                 self._copies.append((item._modules, dict(item._modules)))
@@ -108,9 +109,9 @@ class Snapshot:
         elif not self._visit_generator(item) and not isinstance(item, (Tensor, ModuleType)):
             if isinstance(item, Iterator) and not isinstance(item, io.IOBase):
                 raise Unfusable("can reach an iterator outside itself")
-            if _is_users(type(item)) and hasattr(item, "__dict__"):
+            if _is_users(kind) and hasattr(item, "__dict__"):
                 self._copies.append((vars(item), vars(item).copy()))
-                found += _users_classes(type(item))
+                found += _users_classes(kind)
                 self._offer(vars(item).items(), found)
 
     def _offer(self, attributes: Iterable[tuple[str, object]], found: list[object]) -> None:
