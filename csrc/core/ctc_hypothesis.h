@@ -64,11 +64,13 @@ constexpr double kCtcReserved = std::numeric_limits<double>::infinity();
 // The best so many prefixes are never pruned.
 SEQFUSE_INLINE int ctc_sure_slots(int width) { return (width + 3) / 4; }
 
-// With a model, a frame's floor lies this far below the best rank before it.
+// With a model, a frame's floor lies this far below the best rank before it. A heavy model needs
+// more room, since it may yet find a prefix a hundred times as likely as its look-ahead.
 SEQFUSE_INLINE double ctc_margin(const CtcScorer& scorer, int width) {
-  constexpr double kLeast = 10, kOfSlot = 0.3;
+  constexpr double kLeast = 10, kOfSlot = 0.3, kDecades = 2;
   if (scorer.unit == CtcScorer::Unit::kNone) return -kImpossible;
-  return kOfSlot * width > kLeast ? kOfSlot * width : kLeast;
+  const double of_width = kOfSlot * width > kLeast ? kOfSlot * width : kLeast;
+  return kDecades * scorer.lm_scale > of_width ? kDecades * scorer.lm_scale : of_width;
 }
 
 // Of a normalized weight, within 1e-7.
