@@ -59,6 +59,11 @@ def draw_precision(draw, device):
     return dtype, draw(st.sampled_from([dtype, narrow])), narrow
 
 
+def stock_has_autocast(name, device):
+    """Without AVX-512, oneDNN's LSTM raises in bfloat16."""
+    return name != "lstm" or device.type == "cuda" or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 def under(mode, device, narrow, function):
     def run():
         with mode(), torch.autocast(device.type, narrow, enabled=narrow is not None):
@@ -85,6 +90,7 @@ def test_layers(device, name, data):
     draw = data.draw
     dtype, input_dtype, narrow = draw_precision(draw, device)
     assume(name != "rnn_relu" or (narrow or dtype).itemsize > 2)  # rounding moves its kinks
+    assume(narrow is None or stock_has_autocast(name, device))
     steps, batch, features, hidden = draw(st.tuples(sizes, sizes, sizes, st.integers(2, 20)))
     options = {option: draw(st.booleans()) for option in ("bias", "batch_first", "bidirectional")}
     if name == "lstm" and draw(st.booleans()):
@@ -208,6 +214,9 @@ def test_a_batch_first_input_may_be_overwritten_on_the_cpu():
 @pytest.mark.filterwarnings("ignore:RNN module weights")
 @pytest.mark.parametrize("name", ["lstm", "gru", "gru_cell"])
 def test_under_autocast_the_weights_and_the_input_may_be_overwritten(device, name):
+    if not stock_has_autocast(name, device):
+        pytest.skip("stock fails on this CPU")
+
     def run():
         module = (CELLS | LAYERS)[name](5, 5).to(device)
         leaf = torch.randn(4, 5).to(device).requires_grad_()

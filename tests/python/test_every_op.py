@@ -23,6 +23,7 @@ def test_the_table_holds_every_public_function():
         "enable",
         "disable",
         "report",
+        "scan",  # which takes a function, and has tests of its own
     }
 
 
