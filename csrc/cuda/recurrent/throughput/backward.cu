@@ -1,8 +1,6 @@
 // The backward pass. In a turn, the cells replace their saved activations with the gradients of
 // their sums. Those are stored, and multiplied where they lie; each hidden unit's owner gets a
 // share of its gradient from every block, and adds them in a fixed order.
-#include <cuda/std/bit>
-
 #include "cuda/recurrent/throughput/block.cuh"
 
 namespace seqfuse::cuda::recurrent::throughput {
@@ -32,6 +30,7 @@ class BackwardBlock {
                        kOfPacket = sizeof(Packet) / sizeof(T);
   static constexpr int kSenderPackets = kWarps * K::kOctets * kPackets * kWarpSize;
   using Shares = StoredRun<T, kOfPacket>;
+  static_assert(sizeof(Shares) == sizeof(Packet));  // or nvcc 12.6 casts to an incomplete type
 
  public:
   static constexpr int kReaders = kWarps + kGroups;
@@ -115,8 +114,7 @@ class BackwardBlock {
 #pragma unroll
       for (int i = 0; i < K::kOctets * kPackets; ++i) {
         float shares[kOfPacket];
-        ::cuda::std::bit_cast<Shares>(packets[sender * kSenderPackets + i * kWarpSize])
-            .unpack(shares);
+        __builtin_bit_cast(Shares, packets[sender * kSenderPackets + i * kWarpSize]).unpack(shares);
 #pragma unroll
         for (int j = 0; j < kOfPacket; ++j)
           sums[i / kPackets][i % kPackets * kOfPacket + j] += shares[j];
@@ -248,7 +246,7 @@ class BackwardBlock {
         const int own = i % kPackets * kOfPacket + j;
         shares[j] = products[own / 2 * 4 + i / kPackets * 2 + own % 2];
       }
-      packets[i] = ::cuda::std::bit_cast<Packet>(Shares::from(shares));
+      packets[i] = __builtin_bit_cast(Packet, Shares::from(shares));
     }
     if (owner == team.block) {
 #pragma unroll
