@@ -185,8 +185,12 @@ def in_both_layouts(*dtypes: str) -> dict[str, str]:
     return {group: group for group in groups}
 
 
-TRAINING = {dtype: f"{dtype} training" for dtype in ("fp16", "bf16", "fp32")}
-recurrent_table = partial(shapes_table, FIELDS, SHAPES | AUDIO_SHAPES | CUDNN_SHAPES, TRAINING)
+recurrent_table = partial(
+    shapes_table,
+    FIELDS,
+    SHAPES | AUDIO_SHAPES | CUDNN_SHAPES,
+    {dtype: f"{dtype} training" for dtype in ("fp16", "bf16", "fp32")},
+)
 TABLES: dict[str, Callable[[Sequence[Row]], Table]] = {
     **dict.fromkeys(["lstm", "gru", "rnn"], recurrent_table),
     "scan": scan_table,

@@ -9,18 +9,15 @@
 namespace seqfuse::cuda::recurrent {
 namespace {
 
-Matrix by_columns(const Matrix& room) {
-  return {room.data, room.dtype, room.rows, room.columns, 1, room.rows};
-}
-
 // TF32 products take up to twice as long unless both operands are contiguous along the sum. Staging
 // by columns is slower, which many frames make up for.
 Matrix allocate_for_input_gradient(const Context& context, const Plan& plan, const Layer& layer) {
   constexpr int kFramesOfFeature = 8;
-  const Matrix weight = allocate_input_weight(context, layer);
+  Matrix weight = allocate_input_weight(context, layer);
   if (weight.dtype == Dtype::kFloat32 && context.allows_tf32 && !plan.scales_gradients &&
       layer.recurrence.gates.rows >= kFramesOfFeature * weight.columns) {
-    return by_columns(weight);
+    weight.row_stride = 1;
+    weight.column_stride = weight.rows;
   }
   return weight;
 }

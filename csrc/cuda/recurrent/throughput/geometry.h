@@ -32,7 +32,6 @@ inline constexpr TileSizes kTileSizes{16, 24, 32}, kStreamedSizes{16, 32, 64};
 // Offsets in shared memory, and sizes, in bytes.
 struct Layout {
   int hidden_chunks, input_chunks;  // forward. Without the latter, the input's sums come ready-made
-  int row_tiles;                    // backward: of 64 hidden units, for each warpgroup
   int fragments;                    // of a warpgroup
   int ring, stages, stage_bytes;    // what is loaded for the turns to come
   int exchange, exchange_bytes;     // two for each tile
@@ -129,8 +128,8 @@ struct Geometry {
                            ? round_up(features * size, kBoxWidth) * members
                            : kGroups * aligned_frame_bytes(group_units(), kRecurrentHalves);
     } else {
-      at.row_tiles = ceil_div(blocks * octets(), kGroups);
-      at.fragments = at.row_tiles * gate_chunks();
+      const int row_tiles = ceil_div(blocks * octets(), kGroups);  // of a warpgroup
+      at.fragments = row_tiles * gate_chunks();
       at.stage_bytes = aligned_frame_bytes(units());
     }
     at.stages = stages;
